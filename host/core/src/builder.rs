@@ -1,0 +1,194 @@
+//! Sets up a [`Host`].
+
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::functions::Functions;
+use crate::{Host, Places, Policy};
+
+/// A slow step that is no part of any call's time, such as assembling an engine.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// What is being done.
+    pub message: String,
+    /// Whether the work has ended, well or badly.
+    pub done: bool,
+}
+
+type ProgressListener = Arc<dyn Fn(&Progress) + Send + Sync>;
+
+/// What a host was built with.
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub(crate) policy: Arc<Policy>,
+    pub(crate) concurrency: usize,
+    pub(crate) queue: usize,
+    pub(crate) spares: usize,
+    pub(crate) idle_timeout: Duration,
+    pub(crate) preload: Vec<String>,
+    pub(crate) python: Option<PathBuf>,
+    pub(crate) node: Option<PathBuf>,
+    pub(crate) places: Places,
+    pub(crate) private: Vec<PathBuf>,
+    pub(crate) refusal: Option<String>,
+    pub(crate) functions: Functions,
+    pub(crate) landlock_abi: Option<u32>,
+    progress: Option<ProgressListener>,
+}
+
+impl Settings {
+    pub(crate) fn report_progress(&self, message: impl Into<String>, done: bool) {
+        if let Some(listener) = &self.progress {
+            listener(&Progress { message: message.into(), done });
+        }
+    }
+
+    /// The paths that no grant may expose, without links. The scratch folders' root is one more.
+    pub(crate) fn private_paths(&self) -> Vec<PathBuf> {
+        let Places { config, cache, data, .. } = &self.places;
+        let paths = [config, cache, data].into_iter().flatten().chain(&self.private);
+        paths.filter_map(|path| crate::ceiling::resolve(path)).collect()
+    }
+}
+
+/// Builds a [`Host`]. Nothing is started until the first call.
+#[derive(Clone)]
+#[must_use]
+pub struct HostBuilder {
+    settings: Settings,
+}
+
+impl Default for HostBuilder {
+    fn default() -> Self {
+        let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count() as usize);
+        Self {
+            settings: Settings {
+                policy: Arc::default(),
+                concurrency: (cores * 4).max(16),
+                queue: 1024,
+                spares: cores.clamp(2, 8),
+                idle_timeout: Duration::from_secs(300),
+                preload: Vec::new(),
+                python: None,
+                node: None,
+                places: Places::from_env(),
+                private: Vec::new(),
+                refusal: None,
+                functions: Functions::default(),
+                landlock_abi: None,
+                progress: None,
+            },
+        }
+    }
+}
+
+impl HostBuilder {
+    /// Sets the policy of requests that bring none. The default grants nothing.
+    pub fn policy(mut self, policy: Policy) -> Self {
+        self.settings.policy = Arc::new(policy);
+        self
+    }
+
+    /// Sets how many calls run at once. The default is four for each core, and at least 16.
+    pub fn concurrency(mut self, calls: usize) -> Self {
+        self.settings.concurrency = calls.clamp(1, 1 << 20);
+        self
+    }
+
+    /// Sets how many more calls may wait; past that, a call is `overloaded`. The default is 1,024.
+    pub fn queue(mut self, calls: usize) -> Self {
+        self.settings.queue = calls;
+        self
+    }
+
+    /// Sets how many confined processes wait ready for each interpreter and set of grants. The default is one for
+    /// each core, from 2 to 8. With 0 each call starts its interpreter, which suits a host that makes one call.
+    pub fn spares(mut self, processes: usize) -> Self {
+        self.settings.spares = processes;
+        self
+    }
+
+    /// Sets how long unused processes are kept. The default is 5 minutes.
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.idle_timeout = timeout;
+        self
+    }
+
+    /// Imports a Python module in the warm parent, so that calls find it loaded.
+    pub fn preload(mut self, module: impl Into<String>) -> Self {
+        self.settings.preload.push(module.into());
+        self
+    }
+
+    /// Sets the Python interpreter. The default is `python3`, then `python`, on `PATH`.
+    pub fn python(mut self, program: impl Into<PathBuf>) -> Self {
+        self.settings.python = Some(program.into());
+        self
+    }
+
+    /// Sets the Node interpreter. The default is `node` on `PATH`.
+    pub fn node(mut self, program: impl Into<PathBuf>) -> Self {
+        self.settings.node = Some(program.into());
+        self
+    }
+
+    /// Sets the host's own folders. The default is [`Places::from_env`].
+    pub fn places(mut self, places: Places) -> Self {
+        self.settings.places = places;
+        self
+    }
+
+    /// Keeps one more file or folder from every handler. A grant that covers it hides it, or else is refused.
+    pub fn private_path(mut self, path: impl Into<PathBuf>) -> Self {
+        self.settings.private.push(path.into());
+        self
+    }
+
+    /// Makes every form of execution `denied`, with this reason.
+    pub fn refuse_execution(mut self, reason: impl Into<String>) -> Self {
+        self.settings.refusal = Some(reason.into());
+        self
+    }
+
+    /// Uses Landlock as a kernel with this ABI version would offer it, to see how an older machine behaves.
+    /// With 0, Landlock is missing.
+    pub fn max_landlock_abi(mut self, version: u32) -> Self {
+        self.settings.landlock_abi = Some(version);
+        self
+    }
+
+    /// Registers a function that handlers reach with `context.call(name, value)`, where their request allows it.
+    ///
+    /// The future is dropped when the call times out or is cancelled. An error is raised in the handler.
+    pub fn function<I, O, E, F>(
+        mut self,
+        name: impl Into<String>,
+        function: impl Fn(I) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        I: DeserializeOwned,
+        O: Serialize,
+        E: Display,
+        F: Future<Output = Result<O, E>> + Send + 'static,
+    {
+        self.settings.functions.register(name.into(), function);
+        self
+    }
+
+    /// Calls `listener` as slow preparations start, advance and end.
+    pub fn on_progress(mut self, listener: impl Fn(&Progress) + Send + Sync + 'static) -> Self {
+        self.settings.progress = Some(Arc::new(listener));
+        self
+    }
+
+    /// The host.
+    pub fn build(self) -> Host {
+        Host::from_settings(self.settings)
+    }
+}

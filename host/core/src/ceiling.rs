@@ -1,0 +1,102 @@
+//! How far a caller who is not the operator may go.
+
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use crate::{Error, Grants, Limits, Policy, Runtime};
+
+/// What a [`crate::RequestBody`] may ask for beyond the operator's [`Policy`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Ceiling {
+    /// What a request may be granted besides the policy's own grants. Empty by default.
+    pub grantable: Grants,
+    /// The cap on a request's time limit, unless the policy's own is longer. 300 s.
+    pub max_timeout: Duration,
+    /// The cap on a request's memory limit. If unset, the policy's own limit.
+    pub max_memory: Option<u64>,
+    /// The runtimes that a request may use. Both by default.
+    pub runtimes: Vec<Runtime>,
+    /// Whether a request may ask for `reuse`. No by default.
+    pub allow_reuse: bool,
+}
+
+impl Default for Ceiling {
+    fn default() -> Self {
+        Self {
+            grantable: Grants::default(),
+            max_timeout: Duration::from_secs(300),
+            max_memory: None,
+            runtimes: vec![Runtime::Process, Runtime::Wasi],
+            allow_reuse: false,
+        }
+    }
+}
+
+impl Ceiling {
+    pub(crate) fn check_runtime(&self, runtime: Runtime) -> Result<(), Error> {
+        if self.runtimes.contains(&runtime) {
+            return Ok(());
+        }
+        Err(Error::denied(format!("the settings forbid the {runtime} runtime")))
+    }
+
+    pub(crate) fn cut_limits(&self, limits: &mut Limits, timeout: Option<Duration>, memory: Option<u64>) {
+        if let Some(timeout) = timeout {
+            limits.timeout = timeout.min(self.max_timeout.max(limits.timeout));
+        }
+        if let Some(memory) = memory {
+            limits.memory = memory.min(self.max_memory.unwrap_or(0).max(limits.memory));
+        }
+    }
+
+    /// The wanted grants with every link resolved, if they lie within the policy's or the grantable ones.
+    ///
+    /// They are marked as resolved, so that a link planted after this check is refused when they are opened.
+    pub(crate) fn admit_grants(&self, wanted: Grants, policy: &Policy) -> Result<Grants, Error> {
+        let (own, grantable) = (&policy.grants, &self.grantable);
+        let writable: Vec<_> = own.write.iter().chain(&grantable.write).chain(&policy.workspace).collect();
+        let readable: Vec<_> = own.read.iter().chain(&grantable.read).chain(writable.iter().copied()).collect();
+        if let Some(wider) =
+            wanted.net.iter().find(|grant| !own.net.iter().chain(&grantable.net).any(|ours| ours.includes(grant)))
+        {
+            return Err(refusal("--net", &wider.to_string()));
+        }
+        let mut admitted = Grants { net: wanted.net, ..Grants::default() };
+        let mut resolved = Vec::new();
+        for (paths, roots, flag, list) in [
+            (wanted.read, &readable, "--read", &mut admitted.read),
+            (wanted.write, &writable, "--write", &mut admitted.write),
+        ] {
+            for path in paths {
+                let real = resolve_within(&path, roots).ok_or_else(|| refusal(flag, &path.to_string_lossy()))?;
+                resolved.push((path.clone(), real));
+                list.push(path);
+            }
+        }
+        admitted.resolved = resolved;
+        Ok(admitted)
+    }
+}
+
+fn refusal(flag: &str, what: &str) -> Error {
+    Error::denied(format!("the grant of {what:?} is not within what the operator allows"))
+        .with_hint(format!("the operator can allow it with {flag}, or under [grantable] in the settings"))
+}
+
+fn resolve_within(path: &Path, roots: &[&PathBuf]) -> Option<PathBuf> {
+    if !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
+        return None;
+    }
+    let real = resolve(path)?;
+    roots.iter().filter_map(|root| resolve(root)).any(|root| real.starts_with(root)).then_some(real)
+}
+
+/// The path without links. Its last parts need not exist, as a write grant creates them.
+pub(crate) fn resolve(path: &Path) -> Option<PathBuf> {
+    let path = std::path::absolute(path).ok()?;
+    let existing = path.ancestors().find(|ancestor| ancestor.symlink_metadata().is_ok())?;
+    let mut real = existing.canonicalize().ok()?;
+    real.extend(path.strip_prefix(existing).ok()?);
+    Some(real)
+}

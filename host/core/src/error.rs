@@ -1,0 +1,149 @@
+//! The one list of ways in which a call can fail.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// What went wrong, and so who should act on it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The source has a syntax error, or no callable `handler`.
+    Load,
+    /// The handler's code raised, or its promise can never settle.
+    Exception,
+    /// The result has no JSON form.
+    InvalidOutput,
+    /// The process ended, or the guest trapped, with no result.
+    Exited,
+    /// The call used more memory than its limit.
+    MemoryLimit,
+    /// The result or the files that the call wrote are past their limit.
+    OutputLimit,
+    /// A declared package could not be installed.
+    Dependency,
+    /// The deadline passed.
+    Timeout,
+    /// The caller cancelled.
+    Cancelled,
+    /// The request is malformed or past a limit.
+    InvalidRequest,
+    /// The operator's policy, or the person asked, refused.
+    Denied,
+    /// A prerequisite is missing on this machine.
+    Unavailable,
+    /// The queue is full.
+    Overloaded,
+    /// A fault in the host.
+    Internal,
+}
+
+impl ErrorKind {
+    /// The name used in JSON, such as `memory_limit`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Load => "load",
+            Self::Exception => "exception",
+            Self::InvalidOutput => "invalid_output",
+            Self::Exited => "exited",
+            Self::MemoryLimit => "memory_limit",
+            Self::OutputLimit => "output_limit",
+            Self::Dependency => "dependency",
+            Self::Timeout => "timeout",
+            Self::Cancelled => "cancelled",
+            Self::InvalidRequest => "invalid_request",
+            Self::Denied => "denied",
+            Self::Unavailable => "unavailable",
+            Self::Overloaded => "overloaded",
+            Self::Internal => "internal",
+        }
+    }
+
+    /// Whether the same request may succeed if sent again.
+    pub fn is_retryable(self) -> bool {
+        matches!(self, Self::Overloaded | Self::Timeout | Self::Internal)
+    }
+}
+
+impl fmt::Display for ErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// A failure, with its cause. Text that came from a handler is untrusted.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Error {
+    /// What went wrong.
+    pub kind: ErrorKind,
+    /// The exception's class, such as `KeyError`.
+    #[serde(rename = "type")]
+    pub type_name: Option<String>,
+    /// The cause, in words.
+    pub message: String,
+    /// The line of the handler's source.
+    pub line: Option<u32>,
+    /// The handler's own stack frames.
+    pub traceback: Option<String>,
+    /// What to change.
+    pub hint: Option<String>,
+    /// Whether the same request may succeed if sent again.
+    pub retryable: bool,
+}
+
+impl Error {
+    /// A failure of this kind, with no hint.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        let retryable = kind.is_retryable();
+        Self { kind, type_name: None, message: message.into(), line: None, traceback: None, hint: None, retryable }
+    }
+
+    /// Adds what to change.
+    #[must_use]
+    pub fn with_hint(mut self, hint: impl Into<String>) -> Self {
+        self.hint = Some(hint.into());
+        self
+    }
+
+    pub(crate) fn with_type(mut self, type_name: &str) -> Self {
+        self.type_name = Some(type_name.to_owned());
+        self
+    }
+
+    pub(crate) fn invalid_request(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidRequest, message)
+    }
+
+    pub(crate) fn denied(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Denied, message)
+    }
+
+    pub(crate) fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    pub(crate) fn internal(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Internal, message)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.type_name {
+            Some(name) if self.message.is_empty() => f.write_str(name),
+            Some(name) => write!(f, "{name}: {}", self.message),
+            None => f.write_str(&self.message),
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// A byte count as people read it, such as `64.0 MiB`.
+pub(crate) fn size(bytes: u64) -> impl fmt::Display {
+    bytesize::ByteSize(bytes).display().iec().to_string()
+}

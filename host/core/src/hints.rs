@@ -1,0 +1,113 @@
+//! Names the flag that would have allowed what a handler failed to do.
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::job::Job;
+use crate::{NetGrant, Runtime, SandboxMode};
+
+/// The system error behind an exception, as the wrapper reports it.
+#[derive(Deserialize)]
+pub(crate) struct OsError {
+    code: Option<String>,
+    path: Option<PathBuf>,
+    write: Option<bool>,
+    address: Option<String>,
+}
+
+const PATH_CODES: &[&str] = &["EACCES", "EPERM", "ENOENT", "EROFS", "ENOTCAPABLE", "EXDEV"];
+const NETWORK_CODES: &[&str] =
+    &["EACCES", "EPERM", "ENETUNREACH", "EHOSTUNREACH", "ECONNREFUSED", "EADDRNOTAVAIL", "EAFNOSUPPORT", "ENOTFOUND"];
+
+/// The hint depends on the policy and the error alone. It never says whether a path exists on the host.
+pub(crate) fn for_os_error(error: &OsError, job: &Job) -> Option<String> {
+    let code = error.code.as_deref().unwrap_or_default();
+    if code == "EFBIG" {
+        return Some("the file is past the scratch limit; raise the max_scratch setting".into());
+    }
+    let wasi = job.request.runtime(&job.policy) == Runtime::Wasi;
+    if job.policy.sandbox == SandboxMode::Off && !wasi {
+        return None;
+    }
+    match &error.path {
+        Some(path) if PATH_CODES.contains(&code) => {
+            for_path(path, error.write.unwrap_or(false) || code == "EROFS", code, job)
+        }
+        None if NETWORK_CODES.contains(&code) || code.starts_with("EAI_") => {
+            if wasi {
+                return Some("WASI has no network; use --runtime process with --net".into());
+            }
+            let surely_network = error.address.is_some() || !matches!(code, "EACCES" | "EPERM");
+            for_network(error.address.as_deref(), surely_network, job)
+        }
+        _ => None,
+    }
+}
+
+fn for_path(path: &Path, write: bool, code: &str, job: &Job) -> Option<String> {
+    if let Some(name) = handler_sandbox::name_within_scratch(path) {
+        let handed_in = code == "ENOENT" && !write && !name.as_os_str().is_empty();
+        return handed_in.then(|| {
+            let name = quote(&name.to_string_lossy());
+            format!(
+                "the call starts in an empty scratch folder; hand the file in with --file {name}, or use --workspace"
+            )
+        });
+    }
+    let covered = |grant: &crate::granted::GrantedPath| {
+        (grant.writable || !write) && (path.starts_with(&grant.real) || path.starts_with(&grant.named))
+    };
+    if !path.is_absolute() || job.granted.paths.iter().any(covered) {
+        return None;
+    }
+    if write {
+        let folder = path.parent().filter(|folder| folder.parent().is_some()).unwrap_or(path);
+        return Some(format!(
+            "the sandbox does not let the call write there; allow it with --write {}",
+            quote(&folder.to_string_lossy())
+        ));
+    }
+    Some(format!(
+        "the sandbox shows the call only granted paths; allow this one with --read {}",
+        quote(&path.to_string_lossy())
+    ))
+}
+
+fn for_network(address: Option<&str>, surely_network: bool, job: &Job) -> Option<String> {
+    // With host grants, the call's refused hosts give a better hint.
+    if !job.policy.grants.net.is_empty() {
+        return None;
+    }
+    let opening =
+        if surely_network { "the call has no network" } else { "if this was a connection: the call has no network" };
+    Some(match address.and_then(|address| address.parse::<NetGrant>().ok()) {
+        Some(host) => {
+            format!("{opening}; allow this host with --net {}, or all with --net any", quote(&host.to_string()))
+        }
+        None => format!("{opening}; allow a host with --net HOST, or all with --net any"),
+    })
+}
+
+pub(crate) fn for_missing_module(module: &str, job: &Job) -> Option<String> {
+    let folder = job.request.path.as_deref()?.parent()?;
+    let stem = module.trim_start_matches("./").split(['.', '/']).next()?;
+    let is_beside = module.starts_with(['.', '/'])
+        || [stem.to_owned(), format!("{stem}.py"), format!("node_modules/{stem}")]
+            .iter()
+            .any(|name| folder.join(name).exists());
+    (is_beside && job.module_dir().is_none()).then(|| {
+        format!(
+            "modules beside the handler import once their folder is granted: --read {}",
+            quote(&folder.to_string_lossy())
+        )
+    })
+}
+
+/// Quotes text for a shell, as people paste hints into one.
+pub(crate) fn quote(text: &str) -> String {
+    if !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "/._-:@+=,".contains(c)) {
+        return text.to_owned();
+    }
+    format!("'{}'", text.replace('\'', r"'\''"))
+}

@@ -1,0 +1,257 @@
+//! The one way through: validate, admit, run, and word the outcome.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio_util::sync::CancellationToken;
+
+use crate::admission::{Admission, Ticket};
+use crate::builder::Settings;
+use crate::call::State;
+use crate::granted::Granted;
+use crate::job::{Ending, Job};
+use crate::logs::{Live, Logs};
+use crate::mask::Masker;
+use crate::{
+    Call, Error, HostBuilder, Json, Language, Load, Outcome, Places, Policy, Request, RunningCall, Runtime, process,
+    wasi,
+};
+
+/// Runs handlers, and keeps confined processes ready for them. Clones share the same processes and queue.
+///
+/// Dropping the last clone kills those processes and removes their folders in the background.
+#[derive(Clone)]
+pub struct Host(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) process: process::ProcessRuntime,
+    pub(crate) wasi: wasi::WasiRuntime,
+    admission: Arc<Admission>,
+    /// Drives the blocking calls.
+    blocking: OnceLock<std::io::Result<tokio::runtime::Runtime>>,
+}
+
+impl Default for Host {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Host {
+    /// A host with the default settings, which grants nothing.
+    pub fn new() -> Self {
+        Self::builder().build()
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> HostBuilder {
+        HostBuilder::default()
+    }
+
+    pub(crate) fn from_settings(settings: Settings) -> Self {
+        let settings = Arc::new(settings);
+        Self(Arc::new(Shared {
+            admission: Admission::new(settings.concurrency, settings.queue),
+            process: process::ProcessRuntime::new(settings.clone()),
+            wasi: wasi::WasiRuntime::new(settings.clone()),
+            blocking: OnceLock::new(),
+            settings,
+        }))
+    }
+
+    /// The policy of requests that bring none.
+    pub fn policy(&self) -> &Policy {
+        &self.0.settings.policy
+    }
+
+    /// The host's own folders.
+    pub fn places(&self) -> &Places {
+        &self.0.settings.places
+    }
+
+    /// Runs a request to its end. Dropping the future cancels the call and kills what it started.
+    pub async fn run(&self, request: Request) -> Outcome {
+        let mut job = self.job(request, false);
+        match self.admit(&mut job) {
+            Ok(ticket) => self.execute(job, ticket).await,
+            Err(error) => conclude(job, error.into(), None),
+        }
+    }
+
+    /// Starts a request on the current tokio runtime, for its live logs or a cancel that still gives an outcome.
+    pub fn start(&self, request: Request) -> Call {
+        let mut job = self.job(request, true);
+        let (id, logs, cancel) = (job.id.clone(), job.logs.clone(), job.cancel.clone());
+        let runtime = job.request.runtime(&job.policy);
+        let state = match self.admit(&mut job) {
+            Err(error) => State::Refused(Box::new(conclude(job, error.into(), None))),
+            Ok(ticket) => {
+                let (host, closer) = (self.clone(), CloseOnDrop(logs.clone()));
+                State::Running(tokio::spawn(async move {
+                    let _closer = closer;
+                    host.execute(job, ticket).await
+                }))
+            }
+        };
+        Call::new(id, runtime, logs, cancel, state)
+    }
+
+    /// Runs a request with a typed input and result.
+    pub async fn call<I, O>(&self, request: Request, input: &I) -> Result<O, Error>
+    where
+        I: Serialize + ?Sized,
+        O: DeserializeOwned,
+    {
+        self.run(request.input(Json::from_value(input)?)).await.into_result()?.parse()
+    }
+
+    /// Runs a request and blocks this thread until it ends. It needs no tokio runtime.
+    pub fn run_blocking(&self, request: Request) -> Outcome {
+        let runtime = request.runtime(request.policy.as_deref().unwrap_or(self.policy()));
+        let host = self.clone();
+        self.block_on(async move { host.run(request).await }).unwrap_or_else(|error| Outcome::refused(error, runtime))
+    }
+
+    pub(crate) fn block_on<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let build = || tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+        let runtime = self.0.blocking.get_or_init(build).as_ref();
+        let runtime = runtime.map_err(|why| Error::internal(format!("cannot start the host's threads: {why}")))?;
+        // `Runtime::block_on` would panic on a thread that already has a runtime.
+        let (done, wait) = std::sync::mpsc::sync_channel(1);
+        runtime.spawn(async move { done.send(work.await) });
+        wait.recv().map_err(|_| Error::internal("the call's task failed"))
+    }
+
+    /// Prepares for calls in a language and runtime under the host's policy, so that the first is as quick as the rest.
+    pub async fn warm(&self, language: Language, runtime: Runtime) -> Result<(), Error> {
+        match (language, runtime) {
+            (Language::Wasm, _) | (_, Runtime::Wasi) => self.0.wasi.warm(language).await,
+            (_, Runtime::Process) => {
+                self.check_execution()?;
+                self.0.process.warm(language, self.policy()).await
+            }
+        }
+    }
+
+    /// Cancels the call in flight with this id, and says whether there was one.
+    pub fn cancel(&self, id: &str) -> bool {
+        self.0.admission.cancel(id)
+    }
+
+    /// The calls in flight, oldest first.
+    pub fn calls(&self) -> Vec<RunningCall> {
+        self.0.admission.calls()
+    }
+
+    /// How busy the host is.
+    pub fn load(&self) -> Load {
+        let mut load = self.0.admission.load();
+        self.0.process.count(&mut load);
+        load
+    }
+
+    /// Cancels every call, refuses further ones, and waits until no process or scratch folder is left.
+    pub async fn shutdown(&self) {
+        self.0.admission.close().await;
+        self.0.process.shutdown().await;
+    }
+
+    /// Fails if the settings refuse all execution.
+    pub(crate) fn check_execution(&self) -> Result<(), Error> {
+        self.0.settings.refusal.as_ref().map_or(Ok(()), |reason| Err(Error::denied(reason)))
+    }
+
+    fn job(&self, request: Request, streamed: bool) -> Job {
+        let policy = request.policy.clone().unwrap_or_else(|| self.0.settings.policy.clone());
+        let live = match (streamed, request.whole_logs) {
+            (false, _) => Live::Nothing,
+            (true, false) => Live::Kept,
+            (true, true) => Live::Whole,
+        };
+        Job {
+            id: request.id.clone().unwrap_or_else(crate::request::new_id),
+            functions: self.0.settings.functions.only(&request.functions),
+            logs: Logs::new(&policy, live),
+            granted: Granted::default(),
+            cancel: CancellationToken::new(),
+            admitted: Instant::now(),
+            excused: Duration::ZERO,
+            request,
+            policy,
+        }
+    }
+
+    fn admit(&self, job: &mut Job) -> Result<Ticket, Error> {
+        self.check_execution()?;
+        job.request.validate(&job.policy)?;
+        if let Some(name) = job.request.functions.iter().find(|name| !job.functions.contains(name)) {
+            return Err(Error::invalid_request(format!("the host has no function named {name:?}")));
+        }
+        let ticket = self.0.admission.admit(&job.id, &job.request, job.request.runtime(&job.policy), &job.cancel)?;
+        job.granted = Granted::resolve(&job.policy)?;
+        Ok(ticket)
+    }
+
+    async fn execute(&self, mut job: Job, mut ticket: Ticket) -> Outcome {
+        let ending = match job.bounded(ticket.wait_for_slot()).await {
+            Err(error) => error.into(),
+            Ok(()) if job.cancel.is_cancelled() => crate::job::cancelled().into(),
+            Ok(()) if job.time_left().is_zero() => job.timeout_error().into(),
+            // Boxed, so that callers' futures stay small.
+            Ok(()) => match job.request.runtime(&job.policy) {
+                Runtime::Process => Box::pin(self.0.process.run(&mut job)).await,
+                Runtime::Wasi => Box::pin(self.0.wasi.run(&mut job)).await,
+            },
+        };
+        let wall = job.admitted.elapsed();
+        conclude(job, ending, Some(wall))
+    }
+}
+
+fn conclude(job: Job, mut ending: Ending, wall: Option<Duration>) -> Outcome {
+    if let Err(error) = &mut ending.result {
+        Masker::new(&job.policy).mask_error(error);
+    }
+    let milliseconds = |time: Duration| time.as_micros() as f64 / 1000.0;
+    let mut outcome = Outcome::new(job.id, job.request.runtime(&job.policy), ending.result);
+    outcome.exit_code = ending.exit_code;
+    outcome.usage.wall_ms = wall.map(milliseconds);
+    outcome.usage.cpu_ms = ending.cpu.map(milliseconds);
+    outcome.usage.peak_memory_bytes = ending.peak_memory;
+    outcome.protections = ending.protections;
+    outcome.files = ending.files;
+    outcome.kept = ending.kept;
+    outcome.refused_hosts = ending.refused_hosts;
+    job.logs.finish(&mut outcome);
+    outcome
+}
+
+/// Releases the reader of the logs even if the call's task is dropped or panics.
+struct CloseOnDrop(Logs);
+
+impl Drop for CloseOnDrop {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // A plain drop would panic inside an async task.
+        if let Some(Ok(runtime)) = self.blocking.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+impl std::fmt::Debug for Host {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Host").field("load", &self.load()).finish_non_exhaustive()
+    }
+}

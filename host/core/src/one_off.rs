@@ -1,0 +1,46 @@
+//! One-line forms that need no [`Host`].
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::{EnvCheck, Error, Host, Json, Language, Request};
+
+fn host() -> Host {
+    Host::builder().spares(0).build()
+}
+
+/// Runs a handler once, confined and granted nothing.
+///
+/// A [`Value`] rounds integers past 64 bits and sorts keys; [`Host::run`] keeps both.
+pub async fn execute<I: Serialize + ?Sized>(language: &str, source: &str, input: &I) -> Result<Value, Error> {
+    run_once(&host(), Request::new(language.parse()?, source).input(Json::from_value(input)?)).await
+}
+
+/// As [`execute`], blocking this thread. It needs no tokio runtime.
+pub fn execute_blocking<I: Serialize + ?Sized>(language: &str, source: &str, input: &I) -> Result<Value, Error> {
+    let (host, request) = (host(), Request::new(language.parse()?, source).input(Json::from_value(input)?));
+    host.clone().block_on(async move { run_once(&host, request).await })?
+}
+
+async fn run_once(host: &Host, request: Request) -> Result<Value, Error> {
+    let outcome = host.run(request).await;
+    host.shutdown().await;
+    outcome.into_result()?.parse()
+}
+
+/// Checks the prerequisites of [`execute`] in these languages. See [`Host::env_check`].
+pub async fn env_check(languages: &[&str]) -> EnvCheck {
+    let host = host();
+    let report = host.env_check(languages).await;
+    host.shutdown().await;
+    report
+}
+
+/// The wrapper of a language as one file that runs on its own, with JSON on stdin and stdout and no sandbox.
+pub fn standalone_wrapper(language: Language) -> Result<String, Error> {
+    match language {
+        Language::Python => Ok(handler_wrappers::python_standalone()),
+        Language::Node => Ok(handler_wrappers::node_standalone()),
+        Language::Wasm => Err(Error::invalid_request("a plugin has no wrapper").with_hint("ask for python or node")),
+    }
+}

@@ -1,0 +1,73 @@
+//! Where scratch folders live, and how to open paths that someone else may be changing.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+
+const ROOT_PREFIX: &str = "handler-";
+
+/// Bytes from the kernel's random source.
+pub fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    let mut filled = 0;
+    while filled < N {
+        let flags = rustix::rand::GetRandomFlags::empty();
+        filled += rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes[filled..], flags))
+            .expect("every supported kernel has getrandom");
+    }
+    bytes
+}
+
+/// A name that nobody can guess.
+pub(crate) fn random_name() -> String {
+    format!("{:016x}", u64::from_ne_bytes(random_bytes()))
+}
+
+/// The folder in `temp_dir`, without links, that holds all of this user's scratch folders, so that one mount hides
+/// them. It exists only while it holds some: create it with mode 0700, and remove it when it is empty.
+pub fn scratch_root(temp_dir: &Path) -> io::Result<PathBuf> {
+    static FALLBACK: OnceLock<String> = OnceLock::new();
+    let temp_dir = temp_dir.canonicalize()?;
+    let user = rustix::process::geteuid().as_raw();
+    let root = temp_dir.join(format!("{ROOT_PREFIX}{user}"));
+    match root.symlink_metadata() {
+        // Somebody else took the name.
+        Ok(found) if !found.is_dir() || found.uid() != user || found.mode() & 0o077 != 0 => {
+            Ok(temp_dir.join(format!("{ROOT_PREFIX}{user}-{}", FALLBACK.get_or_init(random_name))))
+        }
+        _ => Ok(root),
+    }
+}
+
+/// If `path` lies beneath a scratch root, its name within a call's `work` folder, or an empty name outside that.
+pub fn name_within_scratch(path: &Path) -> Option<PathBuf> {
+    let root = format!("{ROOT_PREFIX}{}", rustix::process::geteuid().as_raw());
+    let mut parts = path.iter();
+    parts.find(|part| part.as_encoded_bytes().starts_with(root.as_bytes()))?;
+    Some(parts.skip_while(|part| *part != "work").skip(1).collect())
+}
+
+/// Opens an absolute path, failing if any part of it is a link.
+pub fn open_without_links(path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+}
+
+/// Creates a folder and its missing parents, failing if any part of the absolute path is a link.
+pub fn create_dir_without_links(path: &Path) -> io::Result<()> {
+    let mut folder = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    for name in path.iter().skip(1) {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        folder = match rustix::fs::openat(&folder, name, flags, Mode::empty()) {
+            Err(rustix::io::Errno::NOENT) => match rustix::fs::mkdirat(&folder, name, Mode::from_raw_mode(0o777)) {
+                Ok(()) | Err(rustix::io::Errno::EXIST) => rustix::fs::openat(&folder, name, flags, Mode::empty())?,
+                Err(why) => return Err(why.into()),
+            },
+            opened => opened?,
+        };
+    }
+    Ok(())
+}
