@@ -1,1 +1,17 @@
-//! Part of `handler`.
+//! Internal to `handler`: the code that runs beside a user's handler, embedded as text.
+//! `docs/wrapper-protocol.md` describes how the host talks to it.
+
+mod node;
+mod python;
+
+pub use node::{JS_SHARED, NODE_ARGS, NODE_FILES, node_standalone};
+pub use python::{PYTHON_FILES, PYTHON_SHARED, python_standalone};
+
+/// One file of a wrapper.
+#[derive(Clone, Copy, Debug)]
+pub struct File {
+    /// Its name, with no folder.
+    pub name: &'static str,
+    /// Its contents.
+    pub text: &'static str,
+}

@@ -1,0 +1,66 @@
+// What the shared code needs from Node: compiling under the handler's name, and `require`.
+"use strict";
+
+const { existsSync } = require("node:fs");
+const path = require("node:path");
+const vm = require("node:vm");
+const { Buffer } = require("node:buffer");
+/** @type {any} */
+const Module = require("node:module");
+
+const { compileFunction } = vm;
+const { uptime } = process;
+const COMMONJS_PARAMETERS = ["exports", "require", "module", "__filename", "__dirname"];
+
+/** Lets `require` find what `npm install --global` installed, after the folders of NODE_PATH. */
+function useGlobalPackages() {
+  const prefix = path.resolve(process.execPath, "../..");
+  const prefixes = prefix === "/usr" ? ["/usr/local", prefix] : [prefix];
+  const given = process.env.NODE_PATH;
+  process.env.NODE_PATH = [given, ...prefixes.map((each) => `${each}/lib/node_modules`)].filter(Boolean).join(":");
+  Module._initPaths();
+  if (given === undefined) delete process.env.NODE_PATH;
+  else process.env.NODE_PATH = given;
+}
+
+/** @param {import("./call.js").Settings} settings @returns {import("./load.js").Engine} */
+function createEngine({ filename, module_dir: folder, script }) {
+  const location = folder ? path.join(folder, path.basename(filename)) : path.resolve(filename);
+  const module = new Module(script ? "." : location);
+  module.filename = location;
+  module.paths = Module._nodeModulePaths(path.dirname(location));
+  if (script) process.mainModule = module;
+  process.argv = [process.execPath, location];
+  const moduleRequire = Module.createRequire(location);
+  return {
+    module,
+    compileCommonJs(code) {
+      /** @type {any} */
+      const options = {
+        filename,
+        /** @type {(specifier: string, referrer: unknown, attributes: object) => unknown} */
+        importModuleDynamically: (specifier, _, attributes) => require("./esm.js").importFrom(location, specifier, attributes),
+      };
+      // Older versions of Node crash in `import()` once the function has been collected.
+      const body = compileFunction(code, COMMONJS_PARAMETERS, options);
+      Object.defineProperty(module, Symbol("body"), { value: body });
+      return () => body.call(module.exports, module.exports, moduleRequire, module, location, path.dirname(location));
+    },
+    compileModule: (code) => require("./esm.js").compileEntry(code, filename, location, Boolean(script)),
+  };
+}
+
+/** @param {(request: string) => string} callHost @returns {import("./call.js").Platform} */
+function createPlatform(callHost) {
+  return {
+    callHost,
+    now: () => uptime() * 1000,
+    base64: (bytes) => Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength).toString("base64"),
+    ownFile: __filename,
+    inspect: (value) => require("node:util").inspect(value),
+    absolute: (relative) => path.resolve(relative),
+    exists: existsSync,
+  };
+}
+
+module.exports = { COMMONJS_PARAMETERS, createEngine, createPlatform, useGlobalPackages };

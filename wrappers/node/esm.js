@@ -1,0 +1,163 @@
+// ES modules for a source that may have no file. The handler and the ES modules beside it are linked here, so they
+// share live bindings and need no package.json. Built-ins, packages and CommonJS go through Node's own loader.
+"use strict";
+
+const { existsSync, readFileSync, realpathSync } = require("node:fs");
+const path = require("node:path");
+const { fileURLToPath, pathToFileURL } = require("node:url");
+/** @type {any} */
+const vm = require("node:vm");
+/** @type {any} */
+const Module = require("node:module");
+const { COMMONJS_PARAMETERS } = require("./engine.js");
+
+/** Modules by path, or nothing for a file that Node loads. @type {Map<string, any>} */
+const neighbours = new Map();
+/** @type {WeakMap<object, string>} */
+const locations = new WeakMap();
+/** @type {Map<string, (specifier: string, options?: object) => Promise<any>>} */
+const importers = new Map();
+/** Two graphs that share a module cannot be linked at once. @type {Promise<unknown>} */
+let linking = Promise.resolve();
+
+/** Keeps Node's warning about the `vm` module classes out of the handler's logs. @template T @param {() => T} create */
+function quietly(create) {
+  const { emitWarning } = process;
+  process.emitWarning = () => {};
+  try {
+    return create();
+  } finally {
+    process.emitWarning = emitWarning;
+  }
+}
+
+/** Node adds a module syntax error's position to its stack only as it passes out of a script. @param {unknown} error */
+function throwWithPosition(error) {
+  vm.runInNewContext("throw error", { error }, { filename: __filename });
+}
+
+/** Node's own `import()`, as a file at `location` would call it. @param {string} location @param {string} specifier @param {object} [attributes] */
+function nativeImport(location, specifier, attributes) {
+  let importer = importers.get(location);
+  if (!importer) {
+    const shim = new Module(location);
+    shim._compile("module.exports = (specifier, options) => import(specifier, options)", location, "commonjs");
+    importer = /** @type {(specifier: string) => Promise<any>} */ (shim.exports);
+    importers.set(location, importer);
+  }
+  return importer(specifier, { with: { ...attributes }, assert: { ...attributes } });
+}
+
+/** Unlike `require`, Node's `import` does not look among the global packages. @param {string} location @param {string} specifier @param {object} [attributes] */
+async function importPackage(location, specifier, attributes) {
+  // The importer takes a name of its own, so that Node never mistakes it for the user's file.
+  const beside = (/** @type {string} */ file) => path.join(path.dirname(file), path.basename(__filename));
+  try {
+    return await nativeImport(beside(location), specifier, attributes);
+  } catch (thrown) {
+    const error = /** @type {any} */ (thrown);
+    const name = /^Cannot find package '([^']+)'/.exec(error?.message)?.[1];
+    if (error?.code === "ERR_MODULE_NOT_FOUND") error.message = error.message.replace(beside(location), location);
+    if (!name || !specifier.startsWith(name)) throw error;
+    const folder = Module.globalPaths.find((/** @type {string} */ each) => existsSync(path.join(each, name)));
+    if (!folder) throw error;
+    if (path.basename(folder) === "node_modules") return nativeImport(beside(folder), specifier, attributes);
+    const file = Module.createRequire(location).resolve(specifier);
+    return nativeImport(beside(location), pathToFileURL(file).href, attributes);
+  }
+}
+
+/** @param {string} code @param {string} identifier @param {string} location @param {boolean} isMain */
+function createModule(code, identifier, location, isMain) {
+  const url = pathToFileURL(location).href;
+  const options = {
+    identifier,
+    /** @param {object} meta */
+    initializeImportMeta(meta) {
+      /** @param {string} specifier */
+      const resolve = (specifier) => {
+        if (/^(\.{0,2}\/|\w+:)/.test(specifier)) return new URL(specifier, url).href;
+        const found = Module.createRequire(location).resolve(specifier);
+        return path.isAbsolute(found) ? pathToFileURL(found).href : `node:${found}`;
+      };
+      Object.assign(meta, { url, filename: location, dirname: path.dirname(location), main: isMain, resolve });
+    },
+    /** @type {(specifier: string, referrer: unknown, attributes: object) => unknown} */
+    importModuleDynamically: (specifier, _, attributes) => importFrom(location, specifier, attributes),
+  };
+  try {
+    const created = quietly(() => new vm.SourceTextModule(code, options));
+    locations.set(created, location);
+    neighbours.set(location, created);
+    return created;
+  } catch (error) {
+    throwWithPosition(error);
+  }
+}
+
+/** @param {string} code @param {string} file */
+function isModuleSyntax(code, file) {
+  if (file.endsWith(".mjs")) return true;
+  try {
+    vm.compileFunction(code, COMMONJS_PARAMETERS);
+    return false;
+  } catch {
+    return true;
+  }
+}
+
+/** The ES module that a relative specifier names, if it names one. @param {string} location @param {string} specifier */
+function findNeighbour(location, specifier) {
+  if (!/^(\.{0,2}\/|file:).*\.m?js$/.test(specifier)) return undefined;
+  const named = fileURLToPath(new URL(specifier, pathToFileURL(location)));
+  if (neighbours.has(named) || !existsSync(named)) return neighbours.get(named);
+  const file = realpathSync(named);
+  if (!neighbours.has(file)) {
+    const code = readFileSync(file, "utf8").replace(/^\ufeff/, "");
+    neighbours.set(file, isModuleSyntax(code, file) ? createModule(code, file, file, false) : undefined);
+  }
+  return neighbours.get(file);
+}
+
+/** @param {string} specifier @param {object} referrer @param {{attributes?: object, assert?: object}} extra */
+async function link(specifier, referrer, extra) {
+  const location = /** @type {string} */ (locations.get(referrer));
+  const neighbour = findNeighbour(location, specifier);
+  if (neighbour) return neighbour;
+  const namespace = await importPackage(location, specifier, extra.attributes ?? extra.assert);
+  const names = Object.keys(namespace);
+  const copy = quietly(
+    () =>
+      new vm.SyntheticModule(names, () => {
+        for (const name of names) copy.setExport(name, namespace[name]);
+      }),
+  );
+  return copy;
+}
+
+/** @param {any} entry */
+async function evaluate(entry) {
+  const linked = linking.then(() => entry.status === "unlinked" && entry.link(link));
+  linking = linked.catch(() => {});
+  try {
+    await linked;
+  } catch (error) {
+    throw error instanceof SyntaxError ? throwWithPosition(error) : error;
+  }
+  await entry.evaluate();
+  return entry.namespace;
+}
+
+/** `import(specifier)` in the file at `location`. @param {string} location @param {string} specifier @param {object} [attributes] */
+async function importFrom(location, specifier, attributes) {
+  const neighbour = findNeighbour(location, specifier);
+  return neighbour ? evaluate(neighbour) : importPackage(location, specifier, attributes);
+}
+
+/** @param {string} code @param {string} filename @param {string} location @param {boolean} isMain */
+function compileEntry(code, filename, location, isMain) {
+  const entry = createModule(code, filename, location, isMain);
+  return () => evaluate(entry);
+}
+
+module.exports = { compileEntry, importFrom };

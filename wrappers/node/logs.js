@@ -1,0 +1,53 @@
+// Node's own stdout queues what a full pipe refuses, and a kill would lose it. These streams block instead.
+"use strict";
+
+const { writeAll } = require("./channel.js");
+
+/** @type {import("node:stream").Writable[]} */
+const opened = [];
+let muted = false;
+
+/** @param {number} fd */
+function openLog(fd) {
+  const { Writable } = require("node:stream");
+  const stream = new Writable({
+    write(chunk, _encoding, done) {
+      try {
+        if (!muted) writeAll(fd, chunk);
+      } catch (error) {
+        return done(/** @type {Error} */ (error));
+      }
+      done();
+    },
+  });
+  opened.push(stream);
+  // Like Node's own, it stays usable when a pipeline ends or destroys it.
+  const { _undestroy: revive } = /** @type {any} */ (stream);
+  stream._destroy = (error, done) => {
+    done(error);
+    revive.call(stream);
+    process.nextTick(() => stream.emit("close"));
+  };
+  return Object.assign(stream, { fd, _isStdio: true });
+}
+
+function installLogs() {
+  for (const [name, fd] of Object.entries({ stdout: 1, stderr: 2 })) {
+    /** @type {unknown} */
+    let stream;
+    Object.defineProperty(process, name, { configurable: true, enumerable: true, get: () => (stream ??= openLog(fd)) });
+  }
+}
+
+function flushLogs() {
+  for (let i = 0; i < opened.length; i++) {
+    while (opened[i].writableCorked) opened[i].uncork();
+  }
+}
+
+/** @param {boolean} value */
+function muteLogs(value) {
+  muted = value;
+}
+
+module.exports = { flushLogs, installLogs, muteLogs };

@@ -1,0 +1,99 @@
+// Runs a handler or a script in this process, and notices the endings that no promise reports.
+"use strict";
+
+const { Buffer } = require("node:buffer");
+const { Handler } = require("./call.js");
+const { writeAll } = require("./channel.js");
+const { createEngine, createPlatform, useGlobalPackages } = require("./engine.js");
+const { flushLogs, installLogs } = require("./logs.js");
+
+/** @typedef {import("./call.js").Ending} Ending @typedef {import("./call.js").Settings} Settings */
+
+const { setImmediate } = globalThis;
+const exit = process.exit.bind(process);
+// Node's own code for a top-level await that never settles.
+const UNSETTLED_EXIT_CODE = 13;
+
+/** Where an uncaught error or an empty event loop is reported. @type {{failed(error: unknown): void, drained(): void} | undefined} */
+let watcher;
+
+function setUpProcess() {
+  installLogs();
+  useGlobalPackages();
+  process.execArgv = [];
+  Error.stackTraceLimit = 30; // the user's frame may lie beneath a library's
+  process.on("uncaughtException", (error) => {
+    // A listener of the user's own takes the error over, as it would in plain Node.
+    if (process.listenerCount("uncaughtException") === 1) watcher?.failed(error);
+  });
+  process.on("beforeExit", () => watcher?.drained());
+}
+
+/** @param {Record<string, string> | undefined} variables */
+function setEnvironment(variables) {
+  for (const name in variables) {
+    if (process.env[name] === variables[name]) continue;
+    process.env[name] = variables[name];
+    if (name === "NODE_PATH") useGlobalPackages();
+  }
+}
+
+/** @param {string} source @param {Settings} settings @param {(request: string) => string} callHost */
+function createHandler(source, settings, callHost) {
+  return new Handler(source, settings.filename, createEngine(settings), createPlatform(callHost));
+}
+
+/** Calls `finish` once, with the logs flushed. @param {Handler} handler @param {string} input @param {Settings} settings @param {(ending: Ending) => void} finish */
+async function runCall(handler, input, settings, finish) {
+  /** @param {Ending} ending */
+  const end = (ending) => {
+    if (watcher !== own) return;
+    watcher = undefined;
+    flushLogs();
+    finish(ending);
+  };
+  const own = {
+    failed: (/** @type {unknown} */ error) => end(handler.failed(error)),
+    drained: () => end(handler.stalled()),
+  };
+  watcher = own;
+  setEnvironment(settings.env);
+  // One more turn of the loop, in which a rejection that nothing handled still fails the call.
+  setImmediate(end, await handler.call(input, settings));
+}
+
+/** Leaves the process to end as plain Node would. @param {Handler} handler @param {Settings} settings @param {(ending: Ending) => void} report */
+function runScript(handler, settings, report) {
+  /** @param {unknown} error */
+  const failed = (error) => {
+    const { traceback, message } = handler.describe(error);
+    flushLogs();
+    writeAll(2, Buffer.from(traceback ?? `Uncaught ${message}\n`));
+    // Added last, so the script's own listeners have written their logs.
+    process.on("exit", () => report(handler.failed(error)));
+    exit(1);
+  };
+  let pending = false;
+  watcher = {
+    failed,
+    drained() {
+      if (pending) process.exitCode ??= UNSETTLED_EXIT_CODE;
+    },
+  };
+  process.on("exit", flushLogs);
+  setEnvironment(settings.env);
+  /** Thrown afresh, so that the script's own `uncaughtException` listener sees it. @param {unknown} error */
+  const raise = (error) => {
+    pending = false;
+    process.nextTick(() => {
+      throw error;
+    });
+  };
+  const topLevel = handler.runScript();
+  pending = topLevel !== undefined;
+  topLevel?.then(() => {
+    pending = false;
+  }, raise);
+}
+
+module.exports = { createHandler, exit, runCall, runScript, setUpProcess };

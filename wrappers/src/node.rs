@@ -1,0 +1,74 @@
+//! The JavaScript files, joined into single scripts because one file starts fastest.
+
+use crate::File;
+
+/// A JavaScript expression whose value is a `require` for the named files of `node/`.
+/// Other names go to the `require` in scope, if there is one.
+macro_rules! bundle {
+    ($($name:literal),+) => {
+        concat!(
+            "((files, outer) => {\n",
+            "  const loaded = { __proto__: null };\n",
+            "  return function load(name) {\n",
+            "    if (!files[name]) return outer(name);\n",
+            "    if (!loaded[name]) files[name]((loaded[name] = { exports: {} }), load);\n",
+            "    return loaded[name].exports;\n",
+            "  };\n",
+            "})({ __proto__: null,\n",
+            $(
+                "\"./", $name, "\": function (module, require) {\n",
+                include_str!(concat!("../node/", $name)),
+                "},\n",
+            )+
+            "}, typeof require === \"function\" ? require : undefined)",
+        )
+    };
+}
+
+/// A script for Node that starts from the file `$entry`.
+macro_rules! program {
+    ($entry:literal) => {
+        concat!(
+            bundle!(
+                "values.js",
+                "load.js",
+                "errors.js",
+                "call.js",
+                "channel.js",
+                "logs.js",
+                "engine.js",
+                "esm.js",
+                "process.js",
+                $entry
+            ),
+            "(\"./",
+            $entry,
+            "\");\n",
+        )
+    };
+}
+
+/// The files that need nothing from Node, as an expression whose value is their `require`.
+/// Start from `require("./call.js").Handler`.
+pub const JS_SHARED: &str = bundle!("values.js", "load.js", "errors.js", "call.js");
+
+/// What a Node process runs: `node NODE_ARGS main.cjs [--warm]`.
+pub const NODE_FILES: &[File] = &[File { name: "main.cjs", text: program!("main.js") }];
+
+/// Node's flags. This one lets a source with no file load as an ES module.
+pub const NODE_ARGS: &[&str] = &["--experimental-vm-modules"];
+
+const STANDALONE_HEADER: &str = r#"#!/usr/bin/env node
+// Runs one Node handler: JSON on stdin, JSON on stdout, logs on stderr. Made by `handler wrapper node`.
+//
+//     echo '{"source": "exports.handler = (input) => input", "input": 1}' | node wrapper.cjs
+//     echo '{"n": 1}' | node wrapper.cjs my_handler.js
+//
+// A failure prints {"error": {"kind", "message", ...}} and exits 1, or 2 for a bad request.
+// Nothing here confines the handler or limits its time.
+"#;
+
+/// The Node wrapper as one file that runs with no host.
+pub fn node_standalone() -> String {
+    [STANDALONE_HEADER, program!("standalone.js")].concat()
+}

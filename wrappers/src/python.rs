@@ -1,0 +1,33 @@
+//! The Python files.
+
+use crate::File;
+
+macro_rules! embed {
+    ($name:literal) => {
+        File { name: $name, text: include_str!(concat!("../python/", $name)) }
+    };
+}
+
+/// The modules that need nothing from a process, and so serve WASI too. Start from `_handler_call.Handler`.
+pub const PYTHON_SHARED: &[File] = &[VALUES, CONVERT, LOAD, CALL, ERRORS, SCRIPT];
+
+/// The modules of a Python process, which go in one folder. `_handler_main` is the entry point.
+pub const PYTHON_FILES: &[File] = &[VALUES, CONVERT, LOAD, CALL, ERRORS, SCRIPT, POOLS, MAIN];
+
+const VALUES: File = embed!("_handler_values.py");
+const CONVERT: File = embed!("_handler_convert.py");
+const LOAD: File = embed!("_handler_load.py");
+const CALL: File = embed!("_handler_call.py");
+const ERRORS: File = embed!("_handler_errors.py");
+const SCRIPT: File = embed!("_handler_script.py");
+const POOLS: File = embed!("_handler_pools.py");
+const MAIN: File = embed!("_handler_main.py");
+
+/// The Python wrapper as one file that runs with no host.
+pub fn python_standalone() -> String {
+    let modules = [VALUES, CONVERT, LOAD, CALL, ERRORS, POOLS, MAIN, embed!("_handler_standalone.py")].map(|file| {
+        let text = file.text.replace('\\', r"\\").replace("'''", r"\'\'\'");
+        format!("SOURCES[\"{}\"] = '''\\\n{text}'''\n", file.name.trim_end_matches(".py"))
+    });
+    embed!("standalone.py").text.replacen("# The modules go here.\n", &modules.join("\n"), 1)
+}
