@@ -39,7 +39,8 @@ function createEngine({ filename, module_dir: folder, script }) {
       const options = {
         filename,
         /** @type {(specifier: string, referrer: unknown, attributes: object) => unknown} */
-        importModuleDynamically: (specifier, _, attributes) => require("./esm.js").importFrom(location, specifier, attributes),
+        importModuleDynamically: (specifier, _, attributes) =>
+          require("./esm.js").importFrom(location, specifier, attributes),
       };
       // Older versions of Node crash in `import()` once the function has been collected.
       const body = compileFunction(code, COMMONJS_PARAMETERS, options);

@@ -6,8 +6,10 @@ const { InvalidOutput } = require("./values.js");
 
 const MAX_TEXT = 32000;
 const MAX_CAUSES = 64;
-const WRITING_CALL = /^(mkdir|mkdtemp|rmdir|rm|unlink|rename|link|symlink|copyfile|cp|write|f?truncate|[fl]?ch(mod|own)|[fl]?utime)/;
-const WRITING_CODE = /\b(writeFile|appendFile|createWriteStream|WriteStream)|\bopen(Sync)?\(.*,\s*["'`](r\+|[wa][xs]?\+?)["'`]/;
+const WRITING_CALL =
+  /^(mkdir|mkdtemp|rmdir|rm|unlink|rename|link|symlink|copyfile|cp|write|f?truncate|[fl]?ch(mod|own)|[fl]?utime)/;
+const WRITING_CODE =
+  /\b(writeFile|appendFile|createWriteStream|WriteStream)|\bopen(Sync)?\(.*,\s*["'`](r\+|[wa][xs]?\+?)["'`]/;
 const NETWORK_CALL = /^(connect|getaddrinfo|getnameinfo|listen|bind|send|query)/;
 
 /**
@@ -113,7 +115,8 @@ function systemError(error, statement, origin) {
   const write =
     code === "EROFS" ||
     WRITING_CALL.test(`${syscall}`) ||
-    (syscall === "open" && ((code === "EACCES" && !origin.exists(path)) || WRITING_CODE.test(`${error.stack}\n${statement}`)));
+    (syscall === "open" &&
+      ((code === "EACCES" && !origin.exists(path)) || WRITING_CODE.test(`${error.stack}\n${statement}`)));
   return { code, path, write };
 }
 

@@ -36,7 +36,8 @@ function compile(source, filename, engine) {
   const local = `\n;return ${LOCAL_HANDLER}`;
   const forms = {
     commonJs: (/** @type {string} */ tail = local) => engine.compileCommonJs(text + tail),
-    awaiting: (/** @type {string} */ tail = local) => engine.compileCommonJs(`return (async () => {${text}${tail}\n})()`),
+    awaiting: (/** @type {string} */ tail = local) =>
+      engine.compileCommonJs(`return (async () => {${text}${tail}\n})()`),
     module: (/** @type {string} */ tail = `\n;export const ${LOCAL_EXPORT} = () => ${LOCAL_HANDLER}`) =>
       engine.compileModule(text + tail),
   };
@@ -80,16 +81,21 @@ function findHandler(exported, local, source) {
     ...Array.from(declared, (match) => match[1] ?? match[2]),
   ]);
   const others = [...names].slice(0, 10).map((name) => `\`${name}\``);
-  throw new LoadError(`the source defines no function named \`handler\`${others.length ? `, only ${others.join(", ")}` : ""}`, {
-    hint: others.length ? "rename the entry point to `handler`" : DEFINE_HINT,
-  });
+  throw new LoadError(
+    `the source defines no function named \`handler\`${others.length ? `, only ${others.join(", ")}` : ""}`,
+    {
+      hint: others.length ? "rename the entry point to `handler`" : DEFINE_HINT,
+    },
+  );
 }
 
 /** Runs a source and gives its handler. @param {string} source @param {string} filename @param {Engine} engine */
 async function loadHandler(source, filename, engine) {
   const { run, isAsync, isModule } = compile(source, filename, engine);
   const value = isAsync ? await run() : run();
-  return isModule ? findHandler(value, value[LOCAL_EXPORT](), source) : findHandler(engine.module.exports, value, source);
+  return isModule
+    ? findHandler(value, value[LOCAL_EXPORT](), source)
+    : findHandler(engine.module.exports, value, source);
 }
 
 /** Runs a source as a whole program. @param {string} source @param {string} filename @param {Engine} engine @returns {Promise<unknown> | undefined} the end of its top level, if that can await */

@@ -16,10 +16,10 @@ const quit = /** @type {(code: number) => never} */ (/** @type {any} */ (process
 
 /**
  * Serves calls until the stream ends. Between calls the event loop stands still, so leftover timers do not run.
- * @param {Channel} channel @param {() => void} ended
+ * @param {InstanceType<typeof Channel>} channel @param {() => void} ended
  */
 function serve(channel, ended) {
-  /** @type {import("./call.js").Handler} */
+  /** @type {ReturnType<typeof createHandler>} */
   let handler;
   /** @param {string} request */
   const callHost = (request) => {
@@ -55,7 +55,8 @@ function serve(channel, ended) {
 /** Serves one small call, so that Node has loaded and compiled what a real one uses. @param {() => void} done */
 function rehearse(done) {
   const frames = {
-    source: 'exports.handler = (input) => { console.log("%s", "a", input); return {a: [input.a[0] + 1], b: require("path").sep}; };',
+    source:
+      'exports.handler = (input) => { console.log("%s", "a", input); return {a: [input.a[0] + 1], b: require("path").sep}; };',
     input: '{"a": [1, "b", true, null]}',
     run: '{"id": "", "filename": "rehearsal.js", "timeout_ms": 1, "env": {}}',
   };

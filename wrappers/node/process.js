@@ -43,7 +43,7 @@ function createHandler(source, settings, callHost) {
   return new Handler(source, settings.filename, createEngine(settings), createPlatform(callHost));
 }
 
-/** Calls `finish` once, with the logs flushed. @param {Handler} handler @param {string} input @param {Settings} settings @param {(ending: Ending) => void} finish */
+/** Calls `finish` once, with the logs flushed. @param {InstanceType<typeof Handler>} handler @param {string} input @param {Settings} settings @param {(ending: Ending) => void} finish */
 async function runCall(handler, input, settings, finish) {
   /** @param {Ending} ending */
   const end = (ending) => {
@@ -62,7 +62,7 @@ async function runCall(handler, input, settings, finish) {
   setImmediate(end, await handler.call(input, settings));
 }
 
-/** Leaves the process to end as plain Node would. @param {Handler} handler @param {Settings} settings @param {(ending: Ending) => void} report */
+/** Leaves the process to end as plain Node would. @param {InstanceType<typeof Handler>} handler @param {Settings} settings @param {(ending: Ending) => void} report */
 function runScript(handler, settings, report) {
   /** @param {unknown} error */
   const failed = (error) => {

@@ -23,7 +23,9 @@ function errorJson(kind, message) {
 function readRequest(file) {
   const bytes = readFileSync(REQUEST);
   if (bytes[0] === 0xfe && bytes[1] === 0xff) bytes.swap16();
-  const text = new TextDecoder(bytes[0] === 0xff && bytes[1] === 0xfe ? "utf-16le" : "utf-8", { fatal: true }).decode(bytes);
+  const text = new TextDecoder(bytes[0] === 0xff && bytes[1] === 0xfe ? "utf-16le" : "utf-8", { fatal: true }).decode(
+    bytes,
+  );
   const request = parse(text);
   if (file) return { source: readFileSync(file, "utf8"), input: text };
   if (typeof request?.source !== "string") {
@@ -66,7 +68,8 @@ function supervise(given) {
   const child = require("node:child_process").spawn(process.execPath, [...flags, __filename, INNER_FLAG, ...given], {
     stdio: ["ignore", 2, 2, 0, "pipe"],
   });
-  for (const signal of /** @type {const} */ (["SIGINT", "SIGTERM", "SIGHUP"])) process.on(signal, () => child.kill(signal));
+  for (const signal of /** @type {const} */ (["SIGINT", "SIGTERM", "SIGHUP"]))
+    process.on(signal, () => child.kill(signal));
   /** @type {Buffer[]} */
   const chunks = [];
   child.stdio[ANSWER]?.on("data", (chunk) => chunks.push(chunk));

@@ -151,7 +151,8 @@ class Writer {
       }
       let simpler = value;
       if (typeof value.toJSON === "function") simpler = value.toJSON(`${key}`);
-      else if (kind === "Number" || kind === "String" || kind === "Boolean" || kind === "BigInt") simpler = value.valueOf();
+      else if (kind === "Number" || kind === "String" || kind === "Boolean" || kind === "BigInt")
+        simpler = value.valueOf();
       if (simpler === value) return this.container(value, kind, original);
       value = simpler;
     }

@@ -105,10 +105,10 @@ def _os_error(error: OSError) -> dict[str, Any] | None:
     if socket is not None and isinstance(error, socket.gaierror):
         names = (name for name, value in vars(socket).items() if name.startswith("EAI_") and value == error.errno)
         code = next(names, "EAI_FAIL")
-    elif type(error).__module__ != "ssl" and error.errno in errno.errorcode:  # TLS errors have their own numbers
-        code = errno.errorcode[error.errno]
+    elif type(error).__module__ == "ssl" or error.errno is None or error.errno not in errno.errorcode:
+        return None  # TLS errors have numbers of their own
     else:
-        return None
+        code = errno.errorcode[error.errno]
     found: dict[str, Any] = {"code": code}
     steps = list(traceback.walk_tb(error.__traceback__))
     if isinstance(error.filename, (str, bytes, os.PathLike)):

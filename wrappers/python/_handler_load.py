@@ -37,7 +37,9 @@ class _ImportWatcher:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self.callbacks:
             return None
-        specs = (each.find_spec(name, path) for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        specs = (
+            each.find_spec(name, path) for each in sys.meta_path if each is not self and hasattr(each, "find_spec")
+        )
         spec = next(filter(None, specs), None)
         if spec is None or spec.loader is None:
             return spec
