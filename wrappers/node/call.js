@@ -31,6 +31,7 @@ const NativePromise = Promise;
  * @property {(value: unknown) => string} inspect
  * @property {(path: string) => string} absolute
  * @property {(path: string) => boolean} exists
+ * @property {(path: string) => boolean} [readable]
  */
 
 /** @typedef {{tag: "result" | "error", payload: string}} Ending */

@@ -1,7 +1,7 @@
 // What the shared code needs from Node: compiling under the handler's name, and `require`.
 "use strict";
 
-const { existsSync } = require("node:fs");
+const fs = require("node:fs");
 const path = require("node:path");
 const vm = require("node:vm");
 const { Buffer } = require("node:buffer");
@@ -51,6 +51,16 @@ function createEngine({ filename, module_dir: folder, script }) {
   };
 }
 
+/** Tried for real, as `access` knows nothing of Landlock. @param {string} file */
+function readable(file) {
+  try {
+    fs.closeSync(fs.openSync(file, fs.constants.O_RDONLY | fs.constants.O_NONBLOCK));
+    return true;
+  } catch {
+    return false;
+  }
+}
+
 /** @param {(request: string) => string} callHost @returns {import("./call.js").Platform} */
 function createPlatform(callHost) {
   return {
@@ -60,7 +70,8 @@ function createPlatform(callHost) {
     ownFile: __filename,
     inspect: (value) => require("node:util").inspect(value),
     absolute: (relative) => path.resolve(relative),
-    exists: existsSync,
+    exists: fs.existsSync,
+    readable,
   };
 }
 

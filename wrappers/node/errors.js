@@ -20,6 +20,7 @@ const NETWORK_CALL = /^(connect|getaddrinfo|getnameinfo|listen|bind|send|query)/
  * @property {(value: unknown) => string} inspect shows a thrown value that is no Error
  * @property {(path: string) => string} absolute
  * @property {(path: string) => boolean} exists
+ * @property {(path: string) => boolean} [readable]
  */
 
 /**
@@ -64,10 +65,11 @@ function causes(error) {
 /** The stack's frames, without ours and the engine's own that led to the user's code. @param {any} error @param {Origin} origin */
 function framesOf(error, origin) {
   const stack = `${error.stack ?? ""}`;
+  const ours = [`${origin.ownFile}:`, `${encodeURI(origin.ownFile)}:`];
   // A message may quote another program's stack.
   const frames = (error.message.includes?.("\n") ? stack.replace(error.message, "") : stack)
     .split("\n")
-    .filter((line) => /^\s+at /.test(line) && !line.includes(`${origin.ownFile}:`));
+    .filter((line) => /^\s+at /.test(line) && !ours.some((file) => line.includes(file)));
   while (frames.length && /[( ]node:|\((<anonymous>|native)\)$/.test(frames[frames.length - 1])) frames.pop();
   return frames;
 }
@@ -116,7 +118,8 @@ function systemError(error, statement, origin) {
     code === "EROFS" ||
     WRITING_CALL.test(`${syscall}`) ||
     (syscall === "open" &&
-      ((code === "EACCES" && !origin.exists(path)) || WRITING_CODE.test(`${error.stack}\n${statement}`)));
+      ((code === "EACCES" && (!origin.exists(path) || Boolean(origin.readable?.(path)))) ||
+        WRITING_CODE.test(`${error.stack}\n${statement}`)));
   return { code, path, write };
 }
 

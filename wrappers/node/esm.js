@@ -41,7 +41,8 @@ function nativeImport(location, specifier, attributes) {
   let importer = importers.get(location);
   if (!importer) {
     const shim = new Module(location);
-    shim._compile("module.exports = (specifier, options) => import(specifier, options)", location, "commonjs");
+    const code = "module.exports = (specifier, options) => import(specifier, options)";
+    shim._compile(`${code}\n//# sourceURL=${encodeURI(__filename)}`, location, "commonjs");
     importer = /** @type {(specifier: string) => Promise<any>} */ (shim.exports);
     importers.set(location, importer);
   }

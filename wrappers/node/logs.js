@@ -21,14 +21,23 @@ function openLog(fd) {
     },
   });
   opened.push(stream);
-  // Like Node's own, it stays usable when a pipeline ends or destroys it.
-  const { _undestroy: revive } = /** @type {any} */ (stream);
-  stream._destroy = (error, done) => {
-    done(error);
-    revive.call(stream);
-    process.nextTick(() => stream.emit("close"));
-  };
-  return Object.assign(stream, { fd, _isStdio: true });
+  // A log stays open when a pipeline ends or destroys it.
+  return Object.assign(stream, {
+    fd,
+    _isStdio: true,
+    destroy: () => stream,
+    /** @param {any[]} given */
+    end(...given) {
+      const done = typeof given.at(-1) === "function" ? given.pop() : undefined;
+      if (given[0] !== undefined && given[0] !== null) stream.write(given[0], given[1]);
+      process.nextTick(() => {
+        done?.();
+        stream.emit("finish");
+        stream.emit("close");
+      });
+      return stream;
+    },
+  });
 }
 
 function installLogs() {

@@ -74,13 +74,17 @@ function runScript(handler, settings, report) {
     exit(1);
   };
   let pending = false;
+  let drained = false;
   watcher = {
     failed,
     drained() {
-      if (pending) process.exitCode ??= UNSETTLED_EXIT_CODE;
+      drained = true;
     },
   };
-  process.on("exit", flushLogs);
+  process.on("exit", () => {
+    flushLogs();
+    if (pending && drained) process.exitCode ??= UNSETTLED_EXIT_CODE;
+  });
   setEnvironment(settings.env);
   /** Thrown afresh, so that the script's own `uncaughtException` listener sees it. @param {unknown} error */
   const raise = (error) => {

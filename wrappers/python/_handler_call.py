@@ -10,7 +10,16 @@ import sys
 from _io import BufferedRandom, BufferedWriter, TextIOWrapper
 from time import monotonic
 
-from _handler_load import MODULE_NAME, count_parameters, create_module, find_handler, import_standard, set_environment
+from _handler_load import (
+    MODULE_NAME,
+    LoadError,
+    count_parameters,
+    create_module,
+    find_handler,
+    import_standard,
+    set_environment,
+    without_neighbours,
+)
 from _handler_values import InvalidOutput, dump, parse
 
 TYPE_CHECKING = False
@@ -54,7 +63,12 @@ def flush_files(module: ModuleType | None) -> None:
 
 def describe_failure(error: BaseException, filename: str) -> dict[str, Any]:
     """The fields of an `error` frame."""
-    fields: dict[str, Any] = import_standard("_handler_errors").describe(error, filename)
+    try:
+        fields: dict[str, Any] = without_neighbours(lambda: __import__("_handler_errors").describe(error, filename))
+    except BaseException:  # the handler broke the standard library, or left no memory or descriptors
+        kinds: dict[type, str] = {InvalidOutput: "invalid_output", LoadError: "load"}
+        message = " ".join(argument for argument in error.args if type(argument) is str)
+        return {"kind": kinds.get(type(error), "exception"), "type": type(error).__name__, "message": message[:1000]}
     return fields
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import linecache
 import os
 import re
 import sys
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _MAX_TEXT = 32_000
 _MAX_CAUSES = 64
 _NETWORK_MODULES = ("socket", "ssl", "asyncio", "http", "urllib", "urllib3", "httpcore", "anyio", "aiohttp")
+_SOCKET_CALL = r"\.(connect|sendto|bind|listen)\("
 _WRITING_CALL = (
     r"""open\(.*,\s*(mode\s*=\s*)?["'][rbt]*[wax+][bt+]*["']|\bO_(WRONLY|RDWR|CREAT)\b"""
     r"|\b(mkdir|makedirs|remove|unlink|rmdir|rename|symlink|link|chmod|chown|utime|truncate|mkfifo)\("
@@ -119,7 +121,7 @@ def _os_error(error: OSError) -> dict[str, Any] | None:
         found["write"] = error.filename2 is not None or _was_write(code, path, steps)
         return found
     frames = [frame for frame, _ in steps if str(frame.f_globals.get("__name__")).split(".")[0] in _NETWORK_MODULES]
-    if frames or code.startswith("EAI_") or code in ("ENETUNREACH", "EHOSTUNREACH", "ECONNREFUSED"):
+    if frames or code.startswith("EAI_") or re.search(_SOCKET_CALL, _failed_statement(steps)):
         found["network"] = True
         if address := next(filter(None, map(_address, reversed(frames))), None):
             found["address"] = address
@@ -132,15 +134,19 @@ def _blocked_end(source: str, target: str) -> str:
     return source if not os.path.lexists(source) or (target.startswith(own) and not source.startswith(own)) else target
 
 
+def _failed_statement(steps: list[tuple[FrameType, int]]) -> str:
+    if not steps:
+        return ""
+    frame, line = steps[-1]
+    # Frozen modules such as `os` have no text, so the function's name stands in.
+    return linecache.getline(frame.f_code.co_filename, line) or f"{frame.f_code.co_name}()"
+
+
 def _was_write(code: str, path: str, steps: list[tuple[FrameType, int]]) -> bool:
     """An `OSError` does not record this, so it is read from the code and from the statement that failed."""
     if code == "EROFS" or (code in ("EACCES", "EPERM") and not os.path.lexists(path)):
         return True
-    if not steps:
-        return False
-    frame, line = steps[-1]
-    statement = traceback.FrameSummary(frame.f_code.co_filename, line, "").line or ""
-    if re.search(_WRITING_CALL, statement) or frame.f_code.co_name in ("mkdir", "makedirs"):
+    if re.search(_WRITING_CALL, _failed_statement(steps)):
         return True
     modes = (frame.f_locals.get("mode") for frame, _ in steps[-3:])
     return any(isinstance(mode, str) and re.fullmatch(r"[rbt]*[wax+][bt+]*", mode) for mode in modes)

@@ -72,16 +72,18 @@ def when_imported(name: str, callback: Callable[[Any], None]) -> None:
         sys.meta_path.insert(0, _watcher)
 
 
+def without_neighbours(work: Callable[[], Any]) -> Any:
+    """Run code of ours for whose imports a file beside the handler must not stand in."""
+    path = sys.path
+    sys.path = [entry for entry in path if entry not in _user_folders]
+    try:
+        return work()
+    finally:
+        sys.path = path
+
+
 def import_standard(name: str) -> Any:
-    """Import for our own use, where a file beside the handler must not stand in for the standard library."""
-    if name not in sys.modules:
-        path = sys.path
-        sys.path = [entry for entry in path if entry not in _user_folders]
-        try:
-            __import__(name)
-        finally:
-            sys.path = path
-    return sys.modules[name]
+    return sys.modules.get(name) or without_neighbours(lambda: __import__(name))
 
 
 def reseed() -> None:

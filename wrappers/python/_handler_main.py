@@ -13,7 +13,7 @@ from _thread import allocate_lock
 from os import _exit, getpid, write
 
 from _handler_call import Handler, HostFunctionError, exit_code, flush_files
-from _handler_load import MODULE_NAME, import_standard, reseed, when_imported
+from _handler_load import MODULE_NAME, reseed, when_imported, without_neighbours
 from _handler_values import parse
 
 TYPE_CHECKING = False
@@ -89,7 +89,10 @@ class _Channel:
 
 
 def support_pools(source: bytes, filename: str, name: str) -> None:
-    when_imported("multiprocessing", lambda _: import_standard("_handler_pools").adapt(source, filename, name))
+    def adapt() -> None:
+        __import__("_handler_pools").adapt(source, filename, name)
+
+    when_imported("multiprocessing", lambda _: without_neighbours(adapt))
 
 
 def configure_logs() -> None:
