@@ -1,1 +1,28 @@
-fn main() {}
+//! The `handler` command: arguments, settings and printing. The work itself is the library's.
+
+mod commands;
+mod exit;
+mod flags;
+mod print;
+mod settings;
+mod signals;
+mod text;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Runs handler(input) in Python, JavaScript or WebAssembly, in a fresh sandbox for each call.
+#[derive(Parser)]
+#[command(name = "handler", version, max_term_width = 120)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+fn main() -> ExitCode {
+    match Cli::try_parse() {
+        Ok(cli) => cli.command.main().unwrap_or_else(|error| exit::fail(&error)),
+        Err(usage) => exit::usage(usage),
+    }
+}

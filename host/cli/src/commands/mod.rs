@@ -1,0 +1,52 @@
+//! One module for each subcommand, with its `Args` and its `main`.
+
+mod check;
+mod reference;
+mod run;
+mod wrapper;
+
+use std::process::ExitCode;
+
+use handler_host::{Error, ErrorKind};
+
+#[derive(clap::Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "there is one value, made once")]
+pub(crate) enum Command {
+    /// Run a handler and print its result
+    Run(run::Args),
+    /// Report what this machine lacks to run handlers
+    Check(check::Args),
+    /// Print a language's wrapper, which runs on its own
+    Wrapper(wrapper::Args),
+    /// Print a shell's completion script
+    Completions(reference::CompletionsArgs),
+    /// Print a manual page
+    Man(reference::ManArgs),
+    /// Print the tables of docs/cli.md or docs/settings.md
+    #[command(hide = true)]
+    DocTables(reference::TablesArgs),
+}
+
+impl Command {
+    /// Runs the command. The caller prints an error, and exits with the code of its kind.
+    pub(crate) fn main(self) -> Result<ExitCode, Error> {
+        match self {
+            Self::Run(args) => run::main(args),
+            Self::Check(args) => check::main(args),
+            Self::Wrapper(args) => wrapper::main(args),
+            Self::Completions(args) => reference::completions(args),
+            Self::Man(args) => reference::man(args),
+            Self::DocTables(args) => reference::tables(args),
+        }
+    }
+}
+
+/// Runs a short-lived command on this thread alone, which starts quickest.
+fn block_on<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|why| Error::new(ErrorKind::Internal, format!("cannot start: {why}")))?;
+    let result = runtime.block_on(work);
+    // A plain drop would wait for a read of stdin that may never end.
+    runtime.shutdown_background();
+    result
+}

@@ -1,0 +1,126 @@
+//! What is generated from the definitions of the flags and settings: completions, the manual and the docs' tables.
+
+use std::process::ExitCode;
+
+use clap::{Arg, Command, CommandFactory};
+use handler_host::Error;
+
+use crate::flags::{PolicyFlags, SettingsFlags};
+use crate::settings::Document;
+use crate::settings::section::{Row, Section};
+use crate::{Cli, print};
+
+#[derive(clap::Args)]
+pub(crate) struct CompletionsArgs {
+    /// The shell
+    shell: clap_complete::Shell,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ManArgs {
+    /// The subcommand whose page to print [default: the overview]
+    #[arg(value_name = "COMMAND")]
+    names: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct TablesArgs {
+    #[arg(value_parser = ["cli", "settings"])]
+    page: String,
+}
+
+pub(crate) fn completions(args: CompletionsArgs) -> Result<ExitCode, Error> {
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut Cli::command(), "handler", &mut script);
+    Ok(show(&String::from_utf8_lossy(&script)))
+}
+
+pub(crate) fn man(args: ManArgs) -> Result<ExitCode, Error> {
+    let mut root = Cli::command().disable_help_subcommand(true);
+    root.build();
+    let command = args.names.iter().try_fold(&root, |command, name| {
+        command.find_subcommand(name).ok_or_else(|| crate::exit::invalid(format!("there is no command {name:?}")))
+    })?;
+    let mut page = Vec::new();
+    let rendered = clap_mangen::Man::new(command.clone()).render(&mut page);
+    Ok(rendered.map_or_else(print::lost_output, |()| show(&String::from_utf8_lossy(&page))))
+}
+
+pub(crate) fn tables(args: TablesArgs) -> Result<ExitCode, Error> {
+    Ok(show(&if args.page == "cli" { flag_tables() } else { settings_table() }))
+}
+
+fn show(text: &str) -> ExitCode {
+    print::text(text).map_or_else(print::lost_output, |()| ExitCode::SUCCESS)
+}
+
+fn flag_tables() -> String {
+    let shared = |mut group: Command| {
+        group.build();
+        group
+    };
+    let settings = shared(<SettingsFlags as clap::Args>::augment_args(Command::new("settings")));
+    let policy = shared(<PolicyFlags as clap::Args>::augment_args(Command::new("policy")));
+    let mut root = Cli::command().disable_help_subcommand(true);
+    root.build();
+    let mut text = String::new();
+    for command in root.get_subcommands() {
+        describe(command, &mut text);
+    }
+    text += "### Policy flags\n\n";
+    text += &flag_table(policy.get_arguments().filter(|flag| flag.get_help_heading() == Some("Policy")));
+    text += "### Settings flags\n\n";
+    text += &flag_table(settings.get_arguments());
+    text.trim_end().to_owned() + "\n"
+}
+
+fn describe(command: &Command, text: &mut String) {
+    if command.is_hide_set() {
+        return;
+    }
+    let about = command.get_about().map(ToString::to_string).unwrap_or_default();
+    *text += &format!("### `{}`\n\n{}.", command.get_bin_name().unwrap_or_default(), about.trim_end_matches('.'));
+    let has = |heading| command.get_arguments().any(|flag| flag.get_help_heading() == Some(heading));
+    *text += match (has("Policy"), has("Settings")) {
+        (true, _) => " Takes the [policy](#policy-flags) and [settings](#settings-flags) flags.\n\n",
+        (false, true) => " Takes the [settings flags](#settings-flags).\n\n",
+        (false, false) => "\n\n",
+    };
+    *text += &flag_table(
+        command.get_arguments().filter(|flag| !matches!(flag.get_help_heading(), Some("Policy" | "Settings"))),
+    );
+    command.get_subcommands().for_each(|subcommand| describe(subcommand, text));
+}
+
+fn flag_table<'a>(flags: impl Iterator<Item = &'a Arg>) -> String {
+    let rows = flags.filter(|flag| !flag.is_hide_set() && flag.get_id() != "help").map(|flag| {
+        let short = flag.get_short().filter(|_| flag.get_long().is_some()).map(|short| format!("-{short}, "));
+        let spelling = format!("`{}{flag}`", short.unwrap_or_default()).replace(['<', '>'], "");
+        let mut meaning = flag.get_help().map(ToString::to_string).unwrap_or_default();
+        if flag.get_action().takes_values() {
+            let choices: Vec<_> = flag.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect();
+            meaning.extend((!choices.is_empty()).then(|| format!(" [one of: {}]", choices.join(", "))));
+            meaning.extend(flag.get_default_values().first().map(|value| format!(" [default: {}]", value.display())));
+        }
+        table_row(&[&spelling, &meaning])
+    });
+    let rows: String = rows.collect();
+    if rows.is_empty() { rows } else { format!("| Argument | Meaning |\n|---|---|\n{rows}\n") }
+}
+
+fn settings_table() -> String {
+    let mut rows = Vec::new();
+    Document::describe_keys("", &mut rows);
+    let rows = rows.iter().filter(|row| !row.name.starts_with("profiles.NAME.")).map(|Row { name, kind, meaning }| {
+        let name = if kind == "table" { format!("**`[{name}]`**") } else { format!("`{name}`") };
+        table_row(&[&name, kind, meaning])
+    });
+    format!("| Setting | Value | Meaning |\n|---|---|---|\n{}", rows.collect::<String>())
+}
+
+fn table_row(cells: &[&str]) -> String {
+    format!(
+        "| {} |\n",
+        cells.iter().map(|cell| cell.replace('|', "\\|").replace('\n', " ")).collect::<Vec<_>>().join(" | ")
+    )
+}

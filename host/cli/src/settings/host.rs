@@ -1,0 +1,49 @@
+//! The settings of the [`handler_host::Host`] as a whole.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use handler_host::HostBuilder;
+
+use super::{Program, section};
+
+section! {
+    struct HostSettings {
+        /// If false anywhere, every form of execution is `denied`. No flag overrides it. Default: true.
+        allow_exec: Option<bool>,
+        /// The Python interpreter. Default: `python3`, then `python`, on `PATH`.
+        python: Option<Program>,
+        /// The Node interpreter. Default: `node` on `PATH`.
+        node: Option<Program>,
+        /// How many calls run at once. Default: four for each core, and at least 16; for `--lines`, see `--jobs`.
+        concurrency: Option<NonZeroUsize>,
+        /// How many more calls may wait before one is `overloaded`. Default: 1024.
+        queue: Option<usize>,
+        /// How many confined processes wait ready for each interpreter and set of grants. Default: one for each core,
+        /// from 2 to 8.
+        spares: Option<usize>,
+        /// How long unused processes are kept. Default: 5m.
+        idle_timeout: Option<Duration>,
+        /// Python modules that the warm parent imports, so that calls find them loaded.
+        preload: Option<Vec<String>>,
+        /// Where engines, packages and facts about interpreters are kept. Default: `$XDG_CACHE_HOME/handler`.
+        cache_dir: Option<PathBuf>,
+        /// Use Landlock as a kernel with this ABI version offers it, to see how an older machine behaves; 0 is none.
+        landlock_abi: Option<u32>,
+    }
+}
+
+impl HostSettings {
+    pub(super) fn apply(&self, builder: HostBuilder) -> HostBuilder {
+        let settings = self.clone();
+        let builder = settings.python.into_iter().fold(builder, |builder, Program(path)| builder.python(path));
+        let builder = settings.node.into_iter().fold(builder, |builder, Program(path)| builder.node(path));
+        let builder = settings.concurrency.map(NonZeroUsize::get).into_iter().fold(builder, HostBuilder::concurrency);
+        let builder = settings.queue.into_iter().fold(builder, HostBuilder::queue);
+        let builder = settings.spares.into_iter().fold(builder, HostBuilder::spares);
+        let builder = settings.idle_timeout.into_iter().fold(builder, HostBuilder::idle_timeout);
+        let builder = settings.landlock_abi.into_iter().fold(builder, HostBuilder::max_landlock_abi);
+        settings.preload.into_iter().flatten().fold(builder, HostBuilder::preload)
+    }
+}

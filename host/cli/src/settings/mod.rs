@@ -1,0 +1,161 @@
+//! Settings. Flags beat `HANDLER_*` variables, which beat the chosen profile, the project's file, and the user's.
+
+mod file;
+mod host;
+mod policy;
+pub(crate) mod section;
+mod sections;
+mod value;
+
+use std::path::PathBuf;
+
+use handler_host::{Ceiling, Error, Host, HostBuilder, Limits, Places, Policy};
+
+pub(crate) use self::host::HostSettings;
+pub(crate) use self::policy::PolicySettings;
+use self::section::Setting;
+pub(crate) use self::section::section;
+pub(crate) use self::sections::Sections;
+pub(crate) use self::value::{Program, Size, Variable, flag};
+use crate::exit::invalid;
+use crate::flags::PolicyFlags;
+
+/// What the top of a file, a profile and the flags can set.
+pub(crate) type Profile = (PolicySettings, HostSettings);
+/// What a file and the variables can set.
+pub(crate) type Document = (Profile, Sections);
+
+/// One source of a policy.
+struct Layer {
+    policy: PolicySettings,
+    /// The project's file that it came from, if it can only tighten.
+    untrusted: Option<PathBuf>,
+}
+
+/// The settings of one run of the command, from every source.
+#[derive(Default)]
+pub(crate) struct Settings {
+    /// The tables of the trusted files and their variables. A command lays its own flags over its table.
+    pub(crate) sections: Sections,
+    pub(crate) host: HostSettings,
+    /// Lowest first.
+    layers: Vec<Layer>,
+    refusal: Option<String>,
+    config: Option<PathBuf>,
+}
+
+impl Settings {
+    /// Reads the files and variables. A command without POLICY passes `&settings_flags.into()`.
+    pub(crate) fn load(flags: &PolicyFlags) -> Result<Self, Error> {
+        let (mut config, mut profile) = (flags.settings.config.clone(), flags.settings.profile.clone());
+        let mut variables = Document::default();
+        if std::env::vars_os().any(|(name, _)| name.as_encoded_bytes().starts_with(b"HANDLER_")) {
+            variables.read_env("HANDLER").map_err(invalid)?;
+            if config.is_none() {
+                config.read_env("HANDLER_CONFIG").map_err(invalid)?;
+            }
+            if profile.is_none() {
+                profile.read_env("HANDLER_PROFILE").map_err(invalid)?;
+            }
+        }
+
+        let user = Places::from_env().config.map(|folder| folder.join(file::NAME)).filter(|path| file::may_exist(path));
+        let project =
+            if config.is_none() { file::find_project().filter(|path| Some(path) != user.as_ref()) } else { None };
+        let files = [(user, true), (config.clone(), true), (project, false)];
+        let (mut settings, mut chosen) = (Self { config, ..Self::default() }, Vec::new());
+        for (path, trusted) in files.into_iter().filter_map(|(path, trusted)| Some((path?, trusted))) {
+            let (top, sections) = file::read(&path, trusted, profile.as_deref())?;
+            settings.push(top, &path.to_string_lossy(), (!trusted).then(|| path.clone()));
+            if let Some(found) = profile.as_ref().and_then(|name| sections.profiles.get(name)) {
+                chosen.push((found.clone(), path, trusted));
+            }
+            if trusted {
+                settings.sections.overlay(sections);
+            }
+        }
+        if let Some(name) = profile.filter(|_| chosen.is_empty()) {
+            return Err(unknown_profile(&name));
+        }
+        for (profile, path, trusted) in chosen {
+            settings.push(profile, &format!("a profile of {}", path.display()), (!trusted).then_some(path));
+        }
+        settings.push(variables.0, "HANDLER_ALLOW_EXEC", None);
+        settings.sections.overlay(variables.1);
+        settings.push(flags.to_profile(), "the flags", None);
+        Ok(settings)
+    }
+
+    fn push(&mut self, (policy, host): Profile, origin: &str, untrusted: Option<PathBuf>) {
+        if host.allow_exec == Some(false) {
+            self.refusal = Some(format!("execution is turned off: allow_exec is false in {origin}"));
+        }
+        if untrusted.is_none() {
+            self.host.overlay(host);
+        }
+        self.layers.push(Layer { policy, untrusted });
+    }
+
+    /// The policy. Limits that nothing sets are `defaults`: `Limits::default()` or `Limits::for_builds()`.
+    pub(crate) fn policy(&self, defaults: Limits) -> Result<Policy, Error> {
+        let mut policy = Policy::default();
+        policy.limits = defaults;
+        for layer in &self.layers {
+            match &layer.untrusted {
+                None => layer.policy.apply(&mut policy)?,
+                Some(path) => file::warn_of_ignored(path, &layer.policy.tighten(&mut policy)),
+            }
+        }
+        Ok(policy)
+    }
+
+    /// Lays a profile of a trusted file over a policy, as for a named handler that has its own.
+    #[allow(dead_code, reason = "for commands that serve named handlers")]
+    pub(crate) fn with_profile(&self, mut policy: Policy, name: &str) -> Result<Policy, Error> {
+        let (profile, host) = self.sections.profiles.get(name).ok_or_else(|| unknown_profile(name))?;
+        if host.allow_exec == Some(false) {
+            let message = format!("execution is turned off: allow_exec is false in the profile {name:?}");
+            return Err(Error::new(handler_host::ErrorKind::Denied, message));
+        }
+        profile.apply(&mut policy).map(|()| policy)
+    }
+
+    /// The host's own folders.
+    pub(crate) fn places(&self) -> Places {
+        let mut places = Places::from_env();
+        if let Some(folder) = &self.host.cache_dir {
+            places.cache = Some(std::path::absolute(folder).unwrap_or_else(|_| folder.clone()));
+        }
+        places
+    }
+
+    /// A host under this policy, which refuses execution if the settings do, and tells of slow steps on stderr.
+    pub(crate) fn host_builder(&self, policy: Policy) -> HostBuilder {
+        let builder = Host::builder().policy(policy).places(self.places()).on_progress(crate::print::progress);
+        let builder = self.config.iter().fold(builder, HostBuilder::private_path);
+        self.host.apply(self.refusal.iter().fold(builder, HostBuilder::refuse_execution))
+    }
+
+    /// How far a request may go beyond the policy.
+    pub(crate) fn ceiling(&self) -> Ceiling {
+        let (mut ceiling, set) = (Ceiling::default(), self.sections.grantable.clone());
+        ceiling.grantable.read = set.read.unwrap_or_default();
+        ceiling.grantable.write = set.write.unwrap_or_default();
+        ceiling.grantable.net = set.net.unwrap_or_default();
+        ceiling.max_timeout = set.max_timeout.unwrap_or(ceiling.max_timeout);
+        ceiling.max_memory = set.max_memory.map(|Size(bytes)| bytes);
+        ceiling.runtimes = set.runtimes.unwrap_or(ceiling.runtimes);
+        // A request must not undo what a project's file tightened.
+        for layer in self.layers.iter().filter(|layer| layer.untrusted.is_some()) {
+            ceiling.max_timeout = ceiling.max_timeout.min(layer.policy.timeout.unwrap_or(ceiling.max_timeout));
+            ceiling.max_memory =
+                ceiling.max_memory.map(|cap| layer.policy.memory.map_or(cap, |Size(own)| cap.min(own)));
+        }
+        ceiling
+    }
+}
+
+fn unknown_profile(name: &str) -> Error {
+    invalid(format!("there is no profile named {name:?}"))
+        .with_hint(format!("add a [profiles.{name}] table to a settings file"))
+}

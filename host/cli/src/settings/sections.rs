@@ -1,0 +1,36 @@
+//! The tables of a settings file. A command declares its own with [`section!`], and lists it here.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use handler_host::{NetGrant, Runtime};
+
+use super::{Profile, Size, section};
+
+section! {
+    /// A project's file sets none of these but its profiles, unless it is named with `--config`.
+    struct Sections {
+        /// A named set of any of the settings above, chosen with `--profile`.
+        profiles: BTreeMap<String, Profile>,
+        /// What a request may ask for beyond the policy, over HTTP or with `run --request`.
+        grantable: Grantable,
+    }
+}
+
+section! {
+    struct Grantable {
+        /// Files and folders that a request may be granted to read.
+        read: Option<Vec<PathBuf>>,
+        /// Folders that a request may be granted to write.
+        write: Option<Vec<PathBuf>>,
+        /// Hosts that a request may be granted.
+        net: Option<Vec<NetGrant>>,
+        /// The cap on a request's time limit, unless `timeout` is longer. Default: 300s.
+        max_timeout: Option<Duration>,
+        /// The cap on a request's memory limit. Default: `memory`.
+        max_memory: Option<Size>,
+        /// The runtimes that a request may use. Default: `process` and `wasi`.
+        runtimes: Option<Vec<Runtime>>,
+    }
+}
