@@ -1,1 +1,27 @@
-//! Part of `handler`.
+//! Internal to `handler`: one thin adapter for each protocol, over the one [`handler_host::Host`].
+//!
+//! An adapter only translates. It never spawns, times out or checks a grant.
+
+mod api;
+mod calls;
+mod catalog;
+mod connection;
+mod dify;
+mod events;
+mod gate;
+mod lambda;
+mod listener;
+mod metrics;
+mod openapi;
+mod reply;
+mod server;
+mod sidecar;
+mod state_file;
+mod token;
+
+pub use catalog::Catalog;
+pub use listener::{Address, Listener, Stream};
+pub use server::Server;
+pub use sidecar::{Options, Sidecar};
+pub use state_file::{Contact, StateFile};
+pub use token::Token;

@@ -1,0 +1,241 @@
+//! Our own API.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::Bytes;
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{Path, Query, State};
+use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{delete, get, post};
+use handler_host::{EnvCheck, Error, ErrorKind, Json, Language, Outcome, Request, RequestBody, RunningCall, Runtime};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::openapi::Outcomes;
+use crate::reply::{self, NOT_FOUND, invalid};
+use crate::sidecar::sized;
+use crate::{Sidecar, events};
+
+pub(crate) fn routes() -> Router<Arc<Sidecar>> {
+    Router::new()
+        .route("/v1/run", post(run))
+        .route("/v1/handlers", get(list_handlers))
+        .route("/v1/handlers/{name}", post(run_handler))
+        .route("/v1/runs", get(list_runs))
+        .route("/v1/runs/{id}", delete(cancel_run))
+        .route("/v1/check", get(check))
+        .route("/metrics", get(metrics))
+        .route("/openapi.json", get(crate::openapi::describe))
+}
+
+/// Run a handler.
+#[utoipa::path(post, path = "/v1/run", request_body = RequestBody, responses(Outcomes))]
+async fn run(State(sidecar): State<Arc<Sidecar>>, headers: HeaderMap, body: Bytes) -> Response {
+    let catalog = sidecar.catalog.clone();
+    let (id, name, mut request) = sized(body.len(), move || match RequestBody::from_bytes(body) {
+        Ok(body) => (body.id.clone(), body.handler.clone(), catalog.request(body)),
+        Err(error) => (None, None, Err(error)),
+    })
+    .await;
+    // The route exists, so a handler that does not is a fault of the body: 400, not 404.
+    if let Err(error) = &mut request {
+        error.type_name.take_if(|type_name| type_name == NOT_FOUND);
+    }
+    answer(&sidecar, &headers, id, name, request).await
+}
+
+/// The options of `POST /v1/run` that a query can carry.
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct RunOptions {
+    /// The call's id, with which it can be cancelled.
+    id: Option<String>,
+    /// Where to run.
+    runtime: Option<Runtime>,
+    /// The time limit, cut to the operator's cap.
+    timeout_ms: Option<u64>,
+    /// A key under which calls may share a process.
+    reuse: Option<String>,
+}
+
+/// Run a named handler, with the body as its input.
+#[utoipa::path(
+    post,
+    path = "/v1/handlers/{name}",
+    params(("name" = String, Path, description = "The stem of a file in the handlers folder."), RunOptions),
+    request_body(content = Option<Value>, description = "Any JSON value; `{}` if the body is empty."),
+    responses(Outcomes, (status = 404, description = "There is no such handler.", body = Outcome)),
+)]
+async fn run_handler(
+    State(sidecar): State<Arc<Sidecar>>,
+    name: Result<Path<String>, PathRejection>,
+    options: Result<Query<RunOptions>, QueryRejection>,
+    headers: HeaderMap,
+    input: Bytes,
+) -> Response {
+    let (name, options) = match (name, options) {
+        (Ok(Path(name)), Ok(Query(options))) => (name, options),
+        (Err(why), _) => return reply::refusal(&sidecar, malformed(why)),
+        (_, Err(why)) => return reply::refusal(&sidecar, malformed(why)),
+    };
+    let mut body = RequestBody::default();
+    (body.id, body.runtime) = (options.id.clone(), options.runtime);
+    (body.timeout_ms, body.reuse) = (options.timeout_ms, options.reuse);
+    body.handler = Some(name.clone());
+    let request = named_request(&sidecar, body, input).await;
+    answer(&sidecar, &headers, options.id, Some(name), request).await
+}
+
+/// The request for a named handler whose input is a whole HTTP body.
+pub(crate) async fn named_request(sidecar: &Sidecar, body: RequestBody, input: Bytes) -> Result<Request, Error> {
+    let request = sidecar.catalog.request(body)?;
+    if input.is_empty() {
+        return Ok(request);
+    }
+    Ok(request.input(sized(input.len(), || Json::from_bytes(input)).await?))
+}
+
+async fn answer(
+    sidecar: &Arc<Sidecar>,
+    headers: &HeaderMap,
+    id: Option<String>,
+    name: Option<String>,
+    request: Result<Request, Error>,
+) -> Response {
+    let tracked = match request {
+        Ok(request) => sidecar.start("http", name, request),
+        Err(error) => return reply::refusal_with_id(sidecar, error, id),
+    };
+    if events::are_wanted(headers) && !tracked.call.was_refused() {
+        return events::stream(tracked);
+    }
+    reply::outcome(tracked.outcome().await).await
+}
+
+#[derive(Serialize, ToSchema)]
+struct Handlers {
+    handlers: Vec<NamedHandler>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct NamedHandler {
+    name: String,
+    language: Language,
+}
+
+/// List the named handlers.
+#[utoipa::path(get, path = "/v1/handlers", responses((status = 200, description = "By name.", body = Handlers)))]
+async fn list_handlers(State(sidecar): State<Arc<Sidecar>>) -> Response {
+    match sidecar.catalog.list() {
+        Ok(found) => {
+            let handlers = found.into_iter().map(|(name, language)| NamedHandler { name, language }).collect();
+            reply::json(StatusCode::OK, &Handlers { handlers })
+        }
+        Err(error) => reply::refusal(&sidecar, error),
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct Runs {
+    runs: Vec<RunningCall>,
+}
+
+/// List the calls in flight.
+#[utoipa::path(get, path = "/v1/runs", responses((status = 200, description = "Oldest first.", body = Runs)))]
+async fn list_runs(State(sidecar): State<Arc<Sidecar>>) -> Response {
+    reply::json(StatusCode::OK, &Runs { runs: sidecar.host.calls() })
+}
+
+/// Cancel a call in flight.
+#[utoipa::path(
+    delete,
+    path = "/v1/runs/{id}",
+    params(("id" = String, Path, description = "The call's id.")),
+    responses(
+        (status = 204, description = "The call's own client gets a `cancelled` outcome."),
+        (status = 404, description = "No call in flight has this id.", body = Outcome),
+    ),
+)]
+async fn cancel_run(State(sidecar): State<Arc<Sidecar>>, id: Result<Path<String>, PathRejection>) -> Response {
+    match id {
+        Ok(Path(id)) if sidecar.host.cancel(&id) => StatusCode::NO_CONTENT.into_response(),
+        Ok(Path(id)) => reply::refusal(&sidecar, invalid(NOT_FOUND, format!("no call in flight has the id {id:?}"))),
+        Err(why) => reply::refusal(&sidecar, malformed(why)),
+    }
+}
+
+/// Check that calls can run.
+#[utoipa::path(
+    get,
+    path = "/v1/check",
+    params(
+        ("language" = Option<Vec<String>>, Query, description = "By default, Python and Node."),
+        ("runtime" = Option<Runtime>, Query, description = "By default, the server's."),
+    ),
+    responses(
+        (status = 200, description = "Every check passed.", body = EnvCheck),
+        (status = 400, description = "The language or runtime is unknown.", body = Outcome),
+        (status = 503, description = "Something is missing.", body = EnvCheck),
+    ),
+)]
+async fn check(
+    State(sidecar): State<Arc<Sidecar>>,
+    query: Result<Query<Vec<(String, String)>>, QueryRejection>,
+) -> Response {
+    let (mut languages, mut policy) = (Vec::new(), sidecar.host.policy().clone());
+    let parsed = query.map_err(malformed).and_then(|Query(pairs)| {
+        for (name, value) in pairs {
+            match name.as_str() {
+                "language" => {
+                    for language in value.split(',') {
+                        languages.push(language.parse::<Language>()?.as_str());
+                    }
+                }
+                "runtime" => policy.runtime = value.parse()?,
+                _ => return Err(malformed(format!("unknown parameter {name:?}: expected `language` or `runtime`"))),
+            }
+        }
+        Ok(())
+    });
+    if let Err(error) = parsed {
+        return reply::refusal(&sidecar, error);
+    }
+    let found = sidecar.host.env_check_under(&languages, &policy).await;
+    reply::json(if found.ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, &found)
+}
+
+/// Prometheus metrics.
+#[utoipa::path(
+    get,
+    path = "/metrics",
+    responses((status = 200, description = "OpenMetrics.", body = String, content_type = "application/openmetrics-text")),
+)]
+async fn metrics(State(sidecar): State<Arc<Sidecar>>) -> Response {
+    match sidecar.metrics.encode(sidecar.host.load()) {
+        Ok(text) => ([(header::CONTENT_TYPE, crate::metrics::CONTENT_TYPE)], text).into_response(),
+        Err(why) => reply::refusal(&sidecar, Error::new(ErrorKind::Internal, format!("cannot write metrics: {why}"))),
+    }
+}
+
+/// Liveness. It needs no token.
+#[utoipa::path(
+    get,
+    path = "/healthz",
+    security(()),
+    responses((status = 200, description = "The string `ok`.", body = String, content_type = "application/json")),
+)]
+pub(crate) async fn live() -> Response {
+    reply::json_text(StatusCode::OK, r#""ok""#)
+}
+
+pub(crate) async fn no_such_route(State(sidecar): State<Arc<Sidecar>>, method: Method, uri: Uri) -> Response {
+    let error = invalid(NOT_FOUND, format!("there is no route {method} {}", uri.path()));
+    reply::refusal(&sidecar, error.with_hint("GET /openapi.json lists the routes"))
+}
+
+pub(crate) fn malformed(why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidRequest, why.to_string())
+}

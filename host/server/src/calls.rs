@@ -1,0 +1,88 @@
+//! Starts calls for every adapter, so that each leaves one log line and is counted once.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::http::StatusCode;
+use handler_host::{Call, ErrorKind, Language, Outcome, Request};
+
+use crate::Sidecar;
+
+/// A call in flight. Dropping it cancels the call, as when its client hangs up.
+pub(crate) struct Tracked {
+    pub(crate) call: Call,
+    record: Record,
+}
+
+struct Record {
+    sidecar: Arc<Sidecar>,
+    api: &'static str,
+    id: String,
+    handler: Option<String>,
+    language: Language,
+    started: Instant,
+    written: bool,
+}
+
+impl Sidecar {
+    /// Starts a call. `api` names the protocol in logs and metrics.
+    pub(crate) fn start(self: &Arc<Self>, api: &'static str, handler: Option<String>, request: Request) -> Tracked {
+        let (language, started) = (request.language(), Instant::now());
+        let call = self.host.start(request);
+        let id = shown_id(call.id()).to_owned();
+        Tracked { call, record: Record { sidecar: self.clone(), api, id, handler, language, started, written: false } }
+    }
+
+    /// Notes a request that never reached the host. The error's text stays out, as it may quote the request.
+    pub(crate) fn record_refusal(&self, api: &'static str, status: StatusCode, id: Option<&str>) {
+        self.metrics.count_refusal(api, status);
+        tracing::info!(id = id.map(shown_id), api, status = status.as_u16(), "refused");
+    }
+}
+
+/// An id as logs and headers show it. One that the host refuses may be of any length.
+pub(crate) fn shown_id(id: &str) -> &str {
+    &id[..id.floor_char_boundary(128)]
+}
+
+impl Tracked {
+    pub(crate) async fn outcome(self) -> Outcome {
+        let Self { call, mut record } = self;
+        let outcome = call.outcome().await;
+        record.write(Some(&outcome));
+        outcome
+    }
+}
+
+impl Record {
+    fn write(&mut self, outcome: Option<&Outcome>) {
+        self.written = true;
+        let error = outcome.and_then(|outcome| outcome.error.as_ref());
+        let ending = if outcome.is_some() { error.map(|error| error.kind) } else { Some(ErrorKind::Cancelled) };
+        let ending = ending.map_or("ok", ErrorKind::as_str);
+        let elapsed = self.started.elapsed();
+        self.sidecar.metrics.count_call(self.api, self.language, ending, elapsed);
+        // Only these messages are the host's own words. The others can hold source, input or secrets.
+        let cause = error.filter(|error| matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Internal));
+        tracing::info!(
+            id = self.id,
+            api = self.api,
+            handler = self.handler,
+            language = self.language.as_str(),
+            runtime = outcome.map(|outcome| outcome.runtime.as_str()),
+            outcome = ending,
+            wall_ms = elapsed.as_micros() as f64 / 1000.0,
+            hung_up = outcome.is_none().then_some(true),
+            cause = cause.map(|error| error.message.as_str()),
+            "call"
+        );
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        if !self.written {
+            self.write(None);
+        }
+    }
+}

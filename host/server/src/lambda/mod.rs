@@ -1,0 +1,194 @@
+//! AWS Lambda's Invoke API, for named handlers.
+
+mod functions;
+mod signature;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::Bytes;
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{Path, Query, Request, State};
+use axum::http::{HeaderMap, HeaderName, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use handler_host::{Error, ErrorKind, Outcome, RequestBody};
+use serde_json::json;
+
+use self::functions::{Qualified, VERSION};
+use self::signature::Claim;
+use crate::api::{malformed, named_request};
+use crate::reply::{self, with_header};
+use crate::sidecar::sized;
+use crate::{Sidecar, gate};
+
+const API: &str = "lambda";
+const LOG_TAIL: usize = 4096;
+
+const ERROR_TYPE: HeaderName = HeaderName::from_static("x-amzn-errortype");
+const EXECUTED_VERSION: HeaderName = HeaderName::from_static("x-amz-executed-version");
+const FUNCTION_ERROR: HeaderName = HeaderName::from_static("x-amz-function-error");
+const LOG_RESULT: HeaderName = HeaderName::from_static("x-amz-log-result");
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-amzn-requestid");
+
+pub(crate) fn routes() -> Router<Arc<Sidecar>> {
+    // Some releases of n8n put a second slash between the endpoint and the path.
+    ["/2015-03-31/functions", "//2015-03-31/functions"].into_iter().fold(Router::new(), |router, root| {
+        router
+            .route(root, get(functions::list))
+            .route(&format!("{root}/"), get(functions::list))
+            .route(&format!("{root}/{{name}}"), get(functions::get))
+            .route(&format!("{root}/{{name}}/configuration"), get(functions::get_configuration))
+            .route(&format!("{root}/{{name}}/invocations"), post(invoke))
+    })
+}
+
+pub(crate) async fn gate(State(sidecar): State<Arc<Sidecar>>, request: Request, next: Next) -> Response {
+    let admitted = if gate::has_bearer(&sidecar, request.headers()) {
+        gate::buffer(&sidecar, request).await
+    } else {
+        check_signature(&sidecar, request).await
+    };
+    match admitted {
+        Ok(request) => next.run(request).await,
+        Err(error) => refusal(&sidecar, &error),
+    }
+}
+
+async fn check_signature(sidecar: &Sidecar, request: Request) -> Result<Request, Error> {
+    let (head, body) = request.into_parts();
+    let claim = Claim::from_headers(&head.headers)?;
+    let (body, _counted) = gate::read_unverified(sidecar, body).await?;
+    let token = sidecar.token.clone();
+    sized(body.len(), move || claim.verify(&head, &body, &token).map(|()| Request::from_parts(head, body.into()))).await
+}
+
+#[derive(PartialEq)]
+enum Invocation {
+    RequestResponse,
+    Event,
+    DryRun,
+}
+
+impl Invocation {
+    fn from_headers(headers: &HeaderMap) -> Result<Self, Error> {
+        match headers.get("x-amz-invocation-type").map(|value| value.as_bytes()) {
+            None | Some(b"RequestResponse") => Ok(Self::RequestResponse),
+            Some(b"Event") => Ok(Self::Event),
+            Some(b"DryRun") => Ok(Self::DryRun),
+            Some(_) => Err(malformed("X-Amz-Invocation-Type must be RequestResponse, Event or DryRun")),
+        }
+    }
+}
+
+async fn invoke(
+    State(sidecar): State<Arc<Sidecar>>,
+    function: Result<Path<String>, PathRejection>,
+    query: Result<Query<Qualified>, QueryRejection>,
+    headers: HeaderMap,
+    event: Bytes,
+) -> Response {
+    let translated = async {
+        let (name, invocation) = (functions::name(function, query)?, Invocation::from_headers(&headers)?);
+        let mut body = RequestBody::default();
+        (body.handler, body.return_files) = (Some(name.clone()), Some(false));
+        Ok((named_request(&sidecar, body, event).await?, name, invocation))
+    };
+    let (request, name, invocation) = match translated.await {
+        Ok(translated) => translated,
+        Err(error) => return refusal(&sidecar, &error),
+    };
+    if invocation == Invocation::DryRun {
+        return StatusCode::NO_CONTENT.into_response();
+    }
+    let tracked = sidecar.start(API, Some(name), request);
+    let id = tracked.call.id().to_owned();
+    let response = if invocation == Invocation::Event && !tracked.call.was_refused() {
+        sidecar.tasks.spawn(tracked.outcome());
+        StatusCode::ACCEPTED.into_response()
+    } else {
+        answer(tracked.outcome().await, headers.get("x-amz-log-type").is_some_and(|value| value == "Tail"))
+    };
+    with_header(response, REQUEST_ID, &id)
+}
+
+fn answer(outcome: Outcome, with_logs: bool) -> Response {
+    let logs = with_logs.then(|| log_tail(&outcome));
+    let id = outcome.id.clone();
+    let mut response = match outcome.into_result() {
+        Ok(output) => reply::json_text(StatusCode::OK, Bytes::from_owner(Payload(output))),
+        Err(error) if reply::status(&error) != StatusCode::OK => return service_error(&error),
+        Err(error) => {
+            with_header(reply::json(StatusCode::OK, &function_error(&error, &id)), FUNCTION_ERROR, "Unhandled")
+        }
+    };
+    if let Some(logs) = logs {
+        response = with_header(response, LOG_RESULT, &logs);
+    }
+    with_header(response, EXECUTED_VERSION, VERSION)
+}
+
+/// Lends a result's text to the response, so that it is not copied.
+struct Payload(handler_host::Json);
+
+impl AsRef<[u8]> for Payload {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_str().as_bytes()
+    }
+}
+
+fn log_tail(outcome: &Outcome) -> String {
+    fn tail(text: &str, length: usize) -> &str {
+        &text[text.ceil_char_boundary(text.len().saturating_sub(length))..]
+    }
+    let stderr = tail(&outcome.stderr, LOG_TAIL);
+    BASE64_STANDARD.encode([tail(&outcome.stdout, LOG_TAIL - stderr.len()), stderr].concat())
+}
+
+fn function_error(error: &Error, id: &str) -> serde_json::Value {
+    // Lambda's own names where it has them, since retry rules match on these.
+    let error_type = match (error.kind, &error.type_name) {
+        (ErrorKind::Exception, Some(name)) => name,
+        (ErrorKind::Load, Some(name)) if name.ends_with("Error") => "Runtime.UserCodeSyntaxError",
+        (ErrorKind::Load, _) => "Runtime.HandlerNotFound",
+        (ErrorKind::InvalidOutput, _) => "Runtime.MarshalError",
+        (ErrorKind::Exited, _) => "Runtime.ExitError",
+        (ErrorKind::MemoryLimit, _) => "Runtime.OutOfMemory",
+        (ErrorKind::OutputLimit, _) => "Function.ResponseSizeTooLarge",
+        (ErrorKind::Timeout, _) => "Sandbox.Timedout",
+        (kind, _) => kind.as_str(),
+    };
+    let stack: Vec<_> = error.traceback.iter().flat_map(|traceback| traceback.lines()).collect();
+    json!({
+        "errorMessage": error.message,
+        "errorType": error_type,
+        "requestId": id,
+        "stackTrace": stack,
+        "errorKind": error.kind,
+        "hint": error.hint,
+    })
+}
+
+fn refusal(sidecar: &Sidecar, error: &Error) -> Response {
+    sidecar.record_refusal(API, reply::status(error), None);
+    service_error(error)
+}
+
+fn service_error(error: &Error) -> Response {
+    let status = reply::status(error);
+    let exception = match status {
+        StatusCode::BAD_REQUEST => "InvalidRequestContentException",
+        StatusCode::UNAUTHORIZED => "InvalidSignatureException",
+        StatusCode::FORBIDDEN => "AccessDeniedException",
+        StatusCode::NOT_FOUND => "ResourceNotFoundException",
+        StatusCode::REQUEST_TIMEOUT => "RequestTimeoutException",
+        StatusCode::PAYLOAD_TOO_LARGE => "RequestTooLargeException",
+        StatusCode::TOO_MANY_REQUESTS => "TooManyRequestsException",
+        _ => "ServiceException",
+    };
+    let side = if status.is_server_error() { "Service" } else { "User" };
+    let body = json!({"Type": side, "message": reply::with_hint(&error.message, error)});
+    with_header(reply::json(status, &body), ERROR_TYPE, exception)
+}

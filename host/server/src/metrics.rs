@@ -1,0 +1,84 @@
+//! Prometheus metrics. No label takes a value that a caller chose.
+
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use handler_host::{Language, Load};
+use prometheus_client::encoding::EncodeLabelSet;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Registry, Unit};
+
+pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct Ended {
+    api: &'static str,
+    language: &'static str,
+    outcome: &'static str,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct Timed {
+    api: &'static str,
+    language: &'static str,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct Refused {
+    api: &'static str,
+    status: u16,
+}
+
+pub(crate) struct Metrics {
+    calls: Family<Ended, Counter>,
+    durations: Family<Timed, Histogram>,
+    refusals: Family<Refused, Counter>,
+    pub(crate) connections: Gauge,
+}
+
+impl Metrics {
+    pub(crate) fn new() -> Self {
+        Self {
+            calls: Family::default(),
+            // From half a millisecond to over four minutes.
+            durations: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.0005, 2.0, 20))),
+            refusals: Family::default(),
+            connections: Gauge::default(),
+        }
+    }
+
+    pub(crate) fn count_call(&self, api: &'static str, language: Language, outcome: &'static str, took: Duration) {
+        let language = language.as_str();
+        self.calls.get_or_create(&Ended { api, language, outcome }).inc();
+        self.durations.get_or_create(&Timed { api, language }).observe(took.as_secs_f64());
+    }
+
+    pub(crate) fn count_refusal(&self, api: &'static str, status: StatusCode) {
+        self.refusals.get_or_create(&Refused { api, status: status.as_u16() }).inc();
+    }
+
+    pub(crate) fn encode(&self, load: Load) -> Result<String, std::fmt::Error> {
+        let mut registry = Registry::with_prefix("handler");
+        registry.register("calls", "Calls that have ended", self.calls.clone());
+        let help = "The time of a call, queueing included";
+        registry.register_with_unit("call_duration", help, Unit::Seconds, self.durations.clone());
+        registry.register("refused_requests", "Requests that never became a call", self.refusals.clone());
+        registry.register("connections", "Open connections", self.connections.clone());
+        for (name, help, value) in [
+            ("slots", "How many calls may run at once", load.slots),
+            ("running_calls", "Calls that run", load.running),
+            ("queued_calls", "Calls that wait for a slot", load.queued),
+            ("pools", "Warm sandboxes", load.pools),
+            ("spare_processes", "Fresh processes that wait for a call", load.spare_processes),
+            ("reusable_processes", "Processes that wait for their reuse key", load.reusable_processes),
+        ] {
+            registry.register(name, help, ConstGauge::new(value as i64));
+        }
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &registry)?;
+        Ok(text)
+    }
+}

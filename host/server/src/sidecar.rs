@@ -1,0 +1,86 @@
+//! What every route shares.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use handler_host::Host;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::metrics::Metrics;
+use crate::{Catalog, Token};
+
+/// The server's own limits and switches.
+#[derive(Debug, Clone)]
+pub struct Options {
+    /// The largest request body, in bytes.
+    pub max_body: u64,
+    /// How many connections may be open. Further ones wait to be accepted.
+    pub max_connections: usize,
+    /// How long a client may take over its headers, or stall while it sends or reads a body.
+    pub client_timeout: Duration,
+    /// How long calls in flight may go on once the server is told to stop.
+    pub drain_timeout: Duration,
+    /// Whether the `preload` of a Dify request runs before its code.
+    pub dify_preload: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            // The default input limit, in base64, and the default source limit.
+            max_body: 96 << 20,
+            max_connections: 4096,
+            client_timeout: Duration::from_secs(30),
+            drain_timeout: Duration::from_secs(20),
+            dify_preload: false,
+        }
+    }
+}
+
+/// The state of a server, which its routes get with `State<Arc<Sidecar>>`.
+pub struct Sidecar {
+    /// Runs the calls.
+    pub host: Host,
+    /// Turns request bodies into requests.
+    pub catalog: Catalog,
+    /// Cancelled once the server is told to stop. A response that has no end of its own should end then.
+    pub draining: CancellationToken,
+    pub(crate) token: Token,
+    pub(crate) options: Options,
+    pub(crate) metrics: Metrics,
+    /// Connections, and calls that outlive their request. The drain waits for them.
+    pub(crate) tasks: TaskTracker,
+    /// The bytes that may be held, in all, for bodies whose signature is not checked yet.
+    pub(crate) unverified_bytes: Semaphore,
+}
+
+impl Sidecar {
+    pub(crate) fn new(host: Host, catalog: Catalog, token: Token, options: Options) -> Arc<Self> {
+        let budget = usize::try_from(options.max_body.saturating_mul(2)).unwrap_or(usize::MAX);
+        Arc::new(Self {
+            host,
+            catalog,
+            draining: CancellationToken::new(),
+            token,
+            options,
+            metrics: Metrics::new(),
+            tasks: TaskTracker::new(),
+            unverified_bytes: Semaphore::new(budget.min(Semaphore::MAX_PERMITS)),
+        })
+    }
+}
+
+/// Does work that grows with `bytes`: in place if it is small, else where it holds up no other connection.
+pub(crate) async fn sized<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
+    if bytes < 1 << 20 {
+        return work();
+    }
+    match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(done) => done,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down, and drops this task too.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}

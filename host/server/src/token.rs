@@ -1,0 +1,54 @@
+//! The secret that every route but liveness asks for.
+
+use std::fmt;
+use std::sync::Arc;
+
+use handler_host::{Error, ErrorKind};
+use rustix::rand::{GetRandomFlags, getrandom};
+use subtle::ConstantTimeEq;
+
+/// The server's token. `Debug` does not show it.
+#[derive(Clone)]
+pub struct Token(Arc<str>);
+
+impl Token {
+    /// Checks that a token can travel in a header. Space around it, such as a file's last newline, is dropped.
+    pub fn new(text: &str) -> Result<Self, Error> {
+        let text = text.trim();
+        if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(Error::new(ErrorKind::InvalidRequest, "the token must be visible ASCII characters")
+                .with_hint("set HANDLER_TOKEN to the output of `openssl rand -hex 32`"));
+        }
+        Ok(Self(text.into()))
+    }
+
+    /// The token in `HANDLER_TOKEN`, unless that is unset or empty.
+    pub fn from_env() -> Result<Option<Self>, Error> {
+        let set = std::env::var_os("HANDLER_TOKEN").filter(|text| !text.is_empty());
+        set.map(|text| Self::new(&text.to_string_lossy())).transpose()
+    }
+
+    pub(crate) fn generate() -> Result<Self, Error> {
+        let mut bytes = [0u8; 32];
+        // The kernel never cuts a request this small short.
+        rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+            .map_err(|why| Error::new(ErrorKind::Unavailable, format!("cannot generate a token: {why}")))?;
+        Self::new(&bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
+    }
+
+    /// The token itself.
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+
+    /// Compares in a time that does not depend on where the two differ.
+    pub(crate) fn matches(&self, offered: &[u8]) -> bool {
+        self.0.as_bytes().ct_eq(offered).into()
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Token(***)")
+    }
+}
