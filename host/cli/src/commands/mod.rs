@@ -3,6 +3,7 @@
 mod check;
 mod reference;
 mod run;
+pub(crate) mod serve;
 mod wrapper;
 
 use std::process::ExitCode;
@@ -16,6 +17,8 @@ pub(crate) enum Command {
     Run(run::Args),
     /// Report what this machine lacks to run handlers
     Check(check::Args),
+    /// Serve calls over HTTP: our own API, Dify's sandbox API and Lambda's Invoke API
+    Serve(serve::Args),
     /// Print a language's wrapper, which runs on its own
     Wrapper(wrapper::Args),
     /// Print a shell's completion script
@@ -33,6 +36,7 @@ impl Command {
         match self {
             Self::Run(args) => run::main(args),
             Self::Check(args) => check::main(args),
+            Self::Serve(args) => serve::main(args),
             Self::Wrapper(args) => wrapper::main(args),
             Self::Completions(args) => reference::completions(args),
             Self::Man(args) => reference::man(args),

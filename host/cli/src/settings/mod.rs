@@ -16,7 +16,7 @@ pub(crate) use self::policy::PolicySettings;
 use self::section::Setting;
 pub(crate) use self::section::section;
 pub(crate) use self::sections::Sections;
-pub(crate) use self::value::{Program, Size, Variable, flag};
+pub(crate) use self::value::{Program, Size, Value, Variable, flag};
 use crate::exit::invalid;
 use crate::flags::PolicyFlags;
 
@@ -110,7 +110,6 @@ impl Settings {
     }
 
     /// Lays a profile of a trusted file over a policy, as for a named handler that has its own.
-    #[allow(dead_code, reason = "for commands that serve named handlers")]
     pub(crate) fn with_profile(&self, mut policy: Policy, name: &str) -> Result<Policy, Error> {
         let (profile, host) = self.sections.profiles.get(name).ok_or_else(|| unknown_profile(name))?;
         if host.allow_exec == Some(false) {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use handler_host::{NetGrant, Runtime};
 
 use super::{Profile, Size, section};
+use crate::commands::serve::settings::{HandlerSettings, ServeSettings};
 
 section! {
     /// A project's file sets none of these but its profiles, unless it is named with `--config`.
@@ -15,6 +16,10 @@ section! {
         profiles: BTreeMap<String, Profile>,
         /// What a request may ask for beyond the policy, over HTTP or with `run --request`.
         grantable: Grantable,
+        /// The settings of `handler serve`.
+        serve: ServeSettings,
+        /// The settings of the named handler `NAME`.
+        handlers: BTreeMap<String, HandlerSettings>,
     }
 }
 

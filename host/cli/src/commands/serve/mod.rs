@@ -1,0 +1,162 @@
+//! `handler serve`.
+
+mod init;
+mod logging;
+pub(crate) mod settings;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use handler_host::{Error, ErrorKind, Host, Language, Limits, Policy, Secret};
+use handler_server::{Address, Catalog, Listener, Server, StateFile, Token};
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+use self::settings::ServeSettings;
+use crate::exit::invalid;
+use crate::flags::PolicyFlags;
+use crate::settings::section::Setting;
+use crate::settings::{Settings, flag};
+use crate::signals::Signals;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Listen on HOST:PORT or unix:PATH [default: 127.0.0.1:8194]
+    #[arg(long, value_name = "ADDR", value_parser = flag::<Address>)]
+    listen: Option<Address>,
+    /// Serve the files in this folder as named handlers
+    #[arg(long, value_name = "DIR")]
+    handlers: Option<PathBuf>,
+    /// Keep the server's address, token and records here [default: $XDG_DATA_HOME/handler]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// Let requests share a process by naming a reuse key
+    #[arg(long)]
+    allow_reuse: bool,
+    #[command(flatten)]
+    policy: PolicyFlags,
+}
+
+pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
+    if rustix::process::getpid().is_init() {
+        return super::block_on(init::supervise());
+    }
+    let mut settings = Settings::load(&args.policy)?;
+    settings.sections.serve.overlay(ServeSettings {
+        listen: args.listen,
+        handlers: args.handlers,
+        data: args.data,
+        allow_reuse: args.allow_reuse.then_some(true),
+        ..ServeSettings::default()
+    });
+    let _logs = logging::start(settings.sections.serve.log_level)?;
+    allow_many_descriptors();
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build();
+    let runtime = runtime.map_err(|why| Error::new(ErrorKind::Internal, format!("cannot start: {why}")))?;
+    let served = runtime.block_on(serve(&settings));
+    runtime.shutdown_background();
+    served.map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(settings: &Settings) -> Result<(), Error> {
+    let own = &settings.sections.serve;
+    let mut signals = Signals::catch()?;
+    let policy = settings.policy(Limits::default())?;
+    let (options, catalog, given) = (own.options(&policy), catalog(settings, &policy)?, Token::from_env()?);
+    let host = host(settings, policy);
+
+    let listener = Listener::bind(&own.listen.clone().unwrap_or_default()).await?;
+    let (state, token) = claim(host.places().data.as_deref(), listener.address(), given)?;
+    let names = settings.sections.handlers.keys().map(|name| Some(name.as_str()));
+    names.chain([None]).try_for_each(|name| refuse_to_pass_on(&token, catalog.policy(name)))?;
+    let state_file = state.as_ref().map(|state| tracing::field::display(state.path().display()));
+    tracing::info!(address = %listener.address(), state_file, version = env!("CARGO_PKG_VERSION"), "listening");
+
+    tokio::spawn(probe(host.clone()));
+    let server = Server::new(host, catalog, token, options);
+    server.run(listener, async || _ = signals.next().await).await;
+    Ok(())
+}
+
+fn host(settings: &Settings, policy: Policy) -> Host {
+    let mut places = settings.places();
+    // The usual folder stays private, as another server's token may be there.
+    let usual = places.data.clone();
+    places.data = settings.sections.serve.data_folder(&places);
+    let builder = usual.into_iter().fold(settings.host_builder(policy), handler_host::HostBuilder::private_path);
+    builder
+        .places(places)
+        .on_progress(|step| tracing::info!(step = step.message, done = step.done, "preparing"))
+        .build()
+}
+
+/// The named handlers and their profiles, and the bounds on a request.
+fn catalog(settings: &Settings, policy: &Policy) -> Result<Catalog, Error> {
+    let mut ceiling = settings.ceiling();
+    ceiling.allow_reuse = settings.sections.serve.allow_reuse.unwrap_or(false);
+    let mut writable = [&policy.grants.write[..], policy.workspace.as_slice(), &ceiling.grantable.write].concat();
+    let mut catalog = Catalog::new(policy.clone(), ceiling);
+    for (name, handler) in &settings.sections.handlers {
+        if let Some(profile) = &handler.profile {
+            let own = settings.with_profile(policy.clone(), profile)?;
+            writable.extend(own.grants.write.iter().chain(&own.workspace).cloned());
+            catalog = catalog.with_profile(name, own);
+        }
+    }
+    let Some(folder) = &settings.sections.serve.handlers else { return Ok(catalog) };
+    let real = folder.canonicalize().unwrap_or_else(|_| folder.clone());
+    if let Some(grant) = writable.iter().find(|grant| grant.canonicalize().is_ok_and(|grant| real.starts_with(grant))) {
+        tracing::warn!(grant = %grant.display(), "a write grant covers the handlers' folder, so a call can rewrite them");
+    }
+    catalog.with_folder(folder)
+}
+
+/// Records the address in the data folder. With a token from the operator, the server can do without that.
+fn claim(data: Option<&Path>, address: &Address, given: Option<Token>) -> Result<(Option<StateFile>, Token), Error> {
+    let data = data.ok_or_else(|| Error::new(ErrorKind::Unavailable, "there is no data folder, as HOME is not set"));
+    match (data.and_then(|data| StateFile::claim(data, address, given.as_ref())), given) {
+        (Ok((state, token)), _) => Ok((Some(state), token)),
+        (Err(error), Some(token)) => {
+            tracing::warn!(cause = error.message, "other handler commands will not find this server");
+            Ok((None, token))
+        }
+        (Err(error), None) if error.hint.is_some() => Err(error),
+        (Err(error), None) => Err(error.with_hint("set HANDLER_TOKEN, or give this server a folder with --data")),
+    }
+}
+
+/// A handler that had the token could run calls under any profile.
+fn refuse_to_pass_on(token: &Token, policy: &Policy) -> Result<(), Error> {
+    let plain = policy.env.iter().map(|(name, value)| (name, value.as_str()));
+    let mut variables = plain.chain(policy.secrets.iter().map(|(name, value)| (name, Secret::expose(value))));
+    match variables.find(|(_, value)| value.trim() == token.expose()) {
+        Some((name, _)) => Err(invalid(format!("the variable {name} would give handlers the server's token"))
+            .with_hint("leave it out of --env and --secret")),
+        None => Ok(()),
+    }
+}
+
+/// Says what is missing, and starts the warm processes. The server answers meanwhile.
+async fn probe(host: Host) {
+    let report = host.env_check(&[]).await;
+    for check in report.checks.iter().filter(|check| !check.ok) {
+        tracing::warn!(check = check.name, detail = check.detail, hint = check.hint, "a prerequisite is missing");
+    }
+    for language in [Language::Python, Language::Node] {
+        match host.warm(language, host.policy().runtime).await {
+            Err(error) if report.ok => tracing::warn!(%language, cause = error.message, "cannot warm up"),
+            _ => {}
+        }
+    }
+    let protections: Vec<_> = report.protections.iter().map(|protection| protection.as_str()).collect();
+    tracing::info!(ok = report.ok, protections = protections.join(","), "probed");
+}
+
+/// The usual limit of 1,024 descriptors would run out before the queue is full.
+fn allow_many_descriptors() {
+    const WANTED: u64 = 65_536;
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.current.map(|current| current.max(limit.maximum.map_or(WANTED, |most| most.min(WANTED))));
+    if let Err(why) = setrlimit(Resource::Nofile, limit) {
+        tracing::warn!(%why, "cannot raise the limit on open files");
+    }
+}

@@ -1,0 +1,88 @@
+//! The `[serve]` and `[handlers.NAME]` tables.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use handler_host::{Places, Policy};
+use handler_server::{Address, Options};
+use tracing::level_filters::LevelFilter;
+
+use crate::settings::{Size, Value, section};
+
+section! {
+    struct ServeSettings {
+        /// Where to listen: `HOST:PORT` or `unix:PATH`. Default: `127.0.0.1:8194`.
+        listen: Option<Address>,
+        /// The folder of named handlers.
+        handlers: Option<PathBuf>,
+        /// Where the server keeps its address, token and records. Default: `$XDG_DATA_HOME/handler`.
+        data: Option<PathBuf>,
+        /// Whether a request may name a `reuse` key. Default: false.
+        allow_reuse: Option<bool>,
+        /// The largest request body. Default: 96MiB, or 1.5 times `max_input` if that is more.
+        max_body: Option<Size>,
+        /// How many connections may be open; further ones wait. Default: 4096.
+        max_connections: Option<NonZeroUsize>,
+        /// How long a client may idle, take over its headers, or stall in a body. Default: 30s.
+        client_timeout: Option<Duration>,
+        /// How long calls may go on after SIGTERM before they are killed. Default: 20s.
+        drain_timeout: Option<Duration>,
+        /// Whether the `preload` of a Dify request runs before its code. Default: false.
+        dify_preload: Option<bool>,
+        /// What to log: `off`, `error`, `warn`, `info` (a line for each call) or `debug`. Default: `info`.
+        log_level: Option<LevelFilter>,
+    }
+}
+
+section! {
+    struct HandlerSettings {
+        /// The profile whose policy is laid over the server's for this handler.
+        profile: Option<String>,
+    }
+}
+
+impl ServeSettings {
+    /// The server's data folder, where its clients look too.
+    pub(crate) fn data_folder(&self, places: &Places) -> Option<PathBuf> {
+        let named = self.data.as_ref().map(|folder| std::path::absolute(folder).unwrap_or_else(|_| folder.clone()));
+        named.or_else(|| places.data.clone())
+    }
+
+    pub(super) fn options(&self, policy: &Policy) -> Options {
+        let usual = Options::default();
+        let fits_input = usual.max_body.max(policy.limits.max_input / 2 * 3);
+        Options {
+            max_body: self.max_body.map_or(fits_input, |Size(bytes)| bytes),
+            max_connections: self.max_connections.map_or(usual.max_connections, NonZeroUsize::get),
+            client_timeout: self.client_timeout.unwrap_or(usual.client_timeout),
+            drain_timeout: self.drain_timeout.unwrap_or(usual.drain_timeout),
+            dify_preload: self.dify_preload.unwrap_or(usual.dify_preload),
+        }
+    }
+}
+
+impl Value for Address {
+    fn kind() -> String {
+        "address".into()
+    }
+
+    fn parse(text: &str, folder: &Path) -> Result<Self, String> {
+        match text.strip_prefix("unix:") {
+            Some(path) => {
+                std::path::absolute(PathBuf::parse(path, folder)?).map(Self::Unix).map_err(|why| why.to_string())
+            }
+            None => text.parse().map_err(|error: handler_host::Error| error.message),
+        }
+    }
+}
+
+impl Value for LevelFilter {
+    fn kind() -> String {
+        "name".into()
+    }
+
+    fn parse(text: &str, _: &Path) -> Result<Self, String> {
+        text.parse().map_err(|_| format!("expected off, error, warn, info or debug, not {text:?}"))
+    }
+}
