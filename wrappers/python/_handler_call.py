@@ -144,14 +144,11 @@ class Handler:
     def call(self, input_json: bytes, settings: dict[str, Any]) -> tuple[str, bytes]:
         """Give the tag and payload of the frame that ends the call. Only `SystemExit` passes through."""
         try:
-            try:
-                value = self._invoke(input_json, settings)
-            finally:
-                use_original_builtins()
-            return "result", dump(value, settings.get("nan_null", False))
-        except SystemExit:
-            raise
+            return "result", dump(self._invoke(input_json, settings), settings.get("nan_null", False))
         except BaseException as error:
+            use_original_builtins()
+            if isinstance(error, SystemExit):
+                raise
             return "error", dump(describe_failure(error, settings["filename"]))
         finally:
             flush_files(self._module)
@@ -184,7 +181,9 @@ class Handler:
             self._loop = self._new_loop() if self._new_loop else _default_loop(asyncio)
             asyncio.set_event_loop(self._loop)
         _use_handlers_builtins()
-        return self._loop.run_until_complete(awaitable)
+        value = self._loop.run_until_complete(awaitable)
+        use_original_builtins()
+        return value
 
 
 def _default_loop(asyncio: Any) -> Any:
