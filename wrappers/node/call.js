@@ -73,6 +73,11 @@ function createContext(settings, platform) {
   };
 }
 
+/** @param {unknown} value */
+function isData(value) {
+  return typeof value !== "object" || Array.isArray(value) || Object.getPrototypeOf(value ?? {}) === Object.prototype;
+}
+
 /** Lambda's older style, `(event, context, callback)`. @param {import("./load.js").HandlerFunction} handler @param {unknown} input @param {unknown} context */
 function callWithCallback(handler, input, context) {
   return new NativePromise((resolve, reject) => {
@@ -80,7 +85,8 @@ function callWithCallback(handler, input, context) {
     const callback = (error, value) => (error === null || error === undefined ? resolve(value) : reject(error));
     const returned = handler(input, context, callback);
     if (returned instanceof NativePromise) returned.then(resolve, reject);
-    else if (returned !== undefined && Object.getPrototypeOf(returned ?? {}) === Object.prototype) resolve(returned);
+    // An arrow function may return a timer or a request by accident, but data is meant.
+    else if (returned !== undefined && isData(returned)) resolve(returned);
   });
 }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from _handler_load import import_standard
 from _handler_values import MAX_DEPTH, InvalidOutput
 
 TYPE_CHECKING = False
@@ -101,9 +102,7 @@ def _simpler(value: Any) -> Any:
     if _is(value, "uuid", "UUID") or _is(value, "pathlib", "PurePath"):
         return str(value)
     if isinstance(value, (bytes, bytearray, memoryview)):
-        from binascii import b2a_base64
-
-        return b2a_base64(bytes(value), newline=False).decode()
+        return import_standard("binascii").b2a_base64(bytes(value), newline=False).decode()
     if _is(value, "numpy", "ndarray", "generic"):
         return _from_numpy(value)
     kind = type(value)

@@ -18,6 +18,7 @@ MODULE_NAME = "__handler__"
 _Function = type(lambda: None)
 _HAS_VARARGS = 0x04
 _user_folders: list[str] = []
+_first_path = list(sys.path)
 
 
 class LoadError(Exception):
@@ -73,9 +74,9 @@ def when_imported(name: str, callback: Callable[[Any], None]) -> None:
 
 
 def without_neighbours(work: Callable[[], Any]) -> Any:
-    """Run code of ours for whose imports a file beside the handler must not stand in."""
+    """Run code of ours, whose imports must not depend on files beside the handler or on its changes to `sys.path`."""
     path = sys.path
-    sys.path = [entry for entry in path if entry not in _user_folders]
+    sys.path = [entry for entry in dict.fromkeys(path + _first_path) if entry not in _user_folders]
     try:
         return work()
     finally:
@@ -164,5 +165,5 @@ def count_parameters(function: Any) -> int:
         kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
     except (TypeError, ValueError):
         return 1
-    named = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+    named: int = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
     return min(max(named, int(inspect.Parameter.VAR_POSITIONAL in kinds)), 2)

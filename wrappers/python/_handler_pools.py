@@ -102,39 +102,48 @@ def _mapped_semaphore_type(native: Any) -> type:
     # A SemLock ends with sem_close, which only glibc refuses safely for an unnamed semaphore.
     immortal: list[object] | None = None if hasattr(libc, "gnu_get_libc_version") else []
 
-    def attach(cls: type, path: str | None, kind: int, maximum: int, value: int | None) -> Any:
-        if path is None:
-            memory = mmap.mmap(-1, _SEMAPHORE_BYTES)
-        else:
-            with open(path, "r+b") as file:
-                memory = mmap.mmap(file.fileno(), _SEMAPHORE_BYTES)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        if value is not None and libc.sem_init(ctypes.c_void_p(address), 1, value):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        lock = vars(native)["_rebuild"](cls, address, kind, maximum, None)
-        lock.memory, lock.path = memory, path
-        if immortal is not None:
-            immortal.append(lock)
-        return lock
+    class MappedSemLock:
+        """Wraps the native type, which Python 3.9 cannot subclass safely."""
 
-    class MappedSemLock(native):  # type: ignore[misc]
-        def __new__(cls, kind: int, value: int, maxvalue: int, name: str, unlink: bool) -> Any:
-            if unlink:
-                return attach(cls, None, kind, maxvalue, value)
-            descriptor, path = tempfile.mkstemp(prefix="semaphore-")
-            os.ftruncate(descriptor, _SEMAPHORE_BYTES)
-            os.close(descriptor)
-            lock = attach(cls, path, kind, maxvalue, value)
-            Finalize(lock, os.unlink, (path,))
-            return lock
+        SEM_VALUE_MAX = native.SEM_VALUE_MAX
 
-        @property
-        def handle(self) -> Any:
-            """What pickling sends to `_rebuild` in a worker."""
-            return self.path
+        def __init__(self, kind: int, value: int, maxvalue: int, name: str, unlink: bool) -> None:
+            path = None
+            if not unlink:
+                descriptor, path = tempfile.mkstemp(prefix="semaphore-")
+                os.ftruncate(descriptor, _SEMAPHORE_BYTES)
+                os.close(descriptor)
+                Finalize(self, os.unlink, (path,))
+            if libc.sem_init(ctypes.c_void_p(self._attach(path, kind, maxvalue)), 1, value):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
         @classmethod
-        def _rebuild(cls, handle: str, kind: int, maxvalue: int, name: None) -> Any:
-            return attach(cls, handle, kind, maxvalue, None)
+        def _rebuild(cls, handle: str, kind: int, maxvalue: int, name: None) -> MappedSemLock:
+            lock = cls.__new__(cls)
+            lock._attach(handle, kind, maxvalue)
+            return lock
+
+        def _attach(self, path: str | None, kind: int, maxvalue: int) -> int:
+            self.handle = path  # what pickling sends to `_rebuild` in a worker
+            if path is None:
+                self._memory = mmap.mmap(-1, _SEMAPHORE_BYTES)
+            else:
+                with open(path, "r+b") as file:
+                    self._memory = mmap.mmap(file.fileno(), _SEMAPHORE_BYTES)
+            address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+            self._lock = native._rebuild(address, kind, maxvalue, None)
+            if immortal is not None:
+                immortal.append(self._lock)
+            return address
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._lock, name)
+
+        # Callers keep these two bound, and must thereby keep the memory mapped.
+        def acquire(self, *args: Any, **kwargs: Any) -> Any:
+            return self._lock.acquire(*args, **kwargs)
+
+        def release(self) -> None:
+            self._lock.release()
 
     return MappedSemLock

@@ -8,6 +8,8 @@ from __future__ import annotations
 import gc
 import sys
 
+from _handler_load import import_standard
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -131,7 +133,6 @@ def dump(value: object, nan_null: bool = False) -> bytes:
             if _is_plain(value):
                 return data
             del data
-    from _handler_convert import Converter
-
-    text: str = with_long_integers(lambda: _encode(Converter(nan_null).convert(value)))
+    converter = import_standard("_handler_convert").Converter(nan_null)
+    text: str = with_long_integers(lambda: _encode(converter.convert(value)))
     return text.encode()
