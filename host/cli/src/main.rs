@@ -5,6 +5,7 @@ mod client;
 mod commands;
 mod exit;
 mod flags;
+mod patient;
 mod print;
 mod settings;
 mod signals;

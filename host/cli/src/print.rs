@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use handler_host::{Error, ErrorKind, LogChunk, Progress};
 use serde::Serialize;
 
+use crate::patient::Patient;
 use crate::signals::Signal;
 
 /// Whether a character can move the cursor, start an escape sequence or reorder the text around it.
@@ -38,11 +39,12 @@ pub(crate) fn harmless(text: &str) -> Cow<'_, str> {
 
 /// A piece of a log as it should be written: harmless for a terminal, and otherwise byte for byte.
 pub(crate) fn log_bytes(chunk: LogChunk, terminal: bool) -> Vec<u8> {
-    if !terminal {
-        return chunk.bytes;
-    }
-    // Progress bars and CRLF need the carriage return, which only reaches the log's own line.
-    escape(&chunk.text(), |character| character != '\r' && drives_terminal(character)).into_owned().into_bytes()
+    if terminal { harmless_log(&chunk.text()).into_owned().into_bytes() } else { chunk.bytes }
+}
+
+/// As [`harmless`], but for the carriage return. Progress bars and CRLF need it, and it stays on the log's own line.
+pub(crate) fn harmless_log(text: &str) -> Cow<'_, str> {
+    escape(text, |character| character != '\r' && drives_terminal(character))
 }
 
 fn labelled(label: &str, colour: u8, text: &str) -> String {
@@ -55,8 +57,8 @@ fn labelled(label: &str, colour: u8, text: &str) -> String {
 }
 
 /// Writes to stderr. Unlike `eprint!`, it does not panic when nobody reads.
-pub(crate) fn to_stderr(text: &str) {
-    let _ = io::stderr().write_all(text.as_bytes());
+pub(crate) fn to_stderr(text: impl AsRef<[u8]>) {
+    let _ = Patient::copy_of(io::stderr()).and_then(|mut stderr| stderr.write_all(text.as_ref()));
 }
 
 /// The traceback if there is one, an `error:` line, and a `hint:` line if there is a hint.
@@ -72,15 +74,23 @@ pub(crate) fn error_text(error: &Error) -> String {
 }
 
 pub(crate) fn error(error: &Error) {
-    to_stderr(&error_text(error));
+    to_stderr(error_text(error));
+}
+
+pub(crate) fn warning_text(text: &str) -> String {
+    labelled("warning", 33, text)
 }
 
 pub(crate) fn warning(text: &str) {
-    to_stderr(&labelled("warning", 33, text));
+    to_stderr(warning_text(text));
+}
+
+pub(crate) fn note_text(text: &str) -> String {
+    labelled("note", 36, text)
 }
 
 pub(crate) fn note(text: &str) {
-    to_stderr(&labelled("note", 36, text));
+    to_stderr(note_text(text));
 }
 
 /// Tells of a slow preparation, such as assembling an engine.
@@ -95,7 +105,7 @@ pub(crate) fn json(value: &impl Serialize) -> io::Result<()> {
     if io::stdout().is_terminal() {
         return text(&format!("{}\n", harmless(&serde_json::to_string(value)?)));
     }
-    let mut stdout = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    let mut stdout = BufWriter::with_capacity(1 << 16, Patient::copy_of(io::stdout())?);
     serde_json::to_writer(&mut stdout, value)?;
     stdout.write_all(b"\n")?;
     stdout.flush()
@@ -103,9 +113,7 @@ pub(crate) fn json(value: &impl Serialize) -> io::Result<()> {
 
 /// Prints text as it is. Unlike `print!`, it does not panic when nobody reads.
 pub(crate) fn text(text: &str) -> io::Result<()> {
-    let mut stdout = io::stdout().lock();
-    stdout.write_all(text.as_bytes())?;
-    stdout.flush()
+    Patient::copy_of(io::stdout())?.write_all(text.as_bytes())
 }
 
 /// The exit code after a failed write to stdout. A reader that has left, such as `head`, needs no message.

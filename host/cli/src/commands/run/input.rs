@@ -1,14 +1,14 @@
 //! Where the input comes from.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, IsTerminal, Read};
-use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use handler_host::{Error, Json};
 
 use crate::exit::invalid;
+use crate::patient::Patient;
 
 pub(super) enum Input {
     Nothing,
@@ -22,12 +22,23 @@ impl Input {
         if path == Path::new("-") { Self::Stdin } else { Self::File(path.into()) }
     }
 
-    /// Stdin, unless that is a terminal or `/dev/null`.
-    pub(super) fn implied() -> Self {
-        let is_null =
-            |file: std::fs::Metadata| file.file_type().is_char_device() && file.rdev() == rustix::fs::makedev(1, 3);
-        let is_unused = io::stdin().is_terminal() || stdin().and_then(|file| file.metadata()).is_ok_and(is_null);
-        if is_unused { Self::Nothing } else { Self::Stdin }
+    /// Whether stdin is a terminal or `/dev/null`.
+    pub(super) fn stdin_is_unused() -> bool {
+        let is_null = |file: Metadata| file.file_type().is_char_device() && file.rdev() == rustix::fs::makedev(1, 3);
+        io::stdin().is_terminal() || Self::Stdin.metadata().is_some_and(is_null)
+    }
+
+    fn metadata(&self) -> Option<Metadata> {
+        match self {
+            Self::Nothing | Self::Text(_) => None,
+            Self::File(path) => path.metadata().ok(),
+            Self::Stdin => Patient::copy_of(io::stdin()).and_then(|stdin| stdin.0.metadata()).ok(),
+        }
+    }
+
+    /// The size, if the input is a regular file.
+    pub(super) fn size(&self) -> Option<u64> {
+        self.metadata().filter(Metadata::is_file).map(|file| file.len())
     }
 
     /// The input's name in a message.
@@ -43,22 +54,26 @@ impl Input {
         invalid(format!("cannot read {}: {why}", self.name()))
     }
 
-    /// A reader, and the size if it is known.
-    pub(super) fn open(&self) -> Result<(Box<dyn Read + Send>, Option<u64>), Error> {
-        let file = match self {
-            Self::Nothing => return Ok((Box::new(io::empty()), None)),
-            Self::Text(text) => return Ok((Box::new(io::Cursor::new(text.clone())), Some(text.len() as u64))),
-            Self::File(path) => File::open(path),
-            Self::Stdin => stdin(),
-        };
-        let file = file.map_err(|why| self.unreadable(why))?;
-        let size = file.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
-        Ok((Box::new(Patient(file)), size))
+    pub(super) fn empty(&self, what: &str) -> Error {
+        let error = invalid(format!("the {what} is empty: there is nothing in {}", self.name()));
+        match self {
+            Self::Stdin => error.with_hint("did the command before this one fail? To give no input, add </dev/null"),
+            _ => error,
+        }
+    }
+
+    pub(super) fn open(&self) -> Result<Box<dyn Read + '_>, Error> {
+        Ok(match self {
+            Self::Nothing => Box::new(io::empty()),
+            Self::Text(text) => Box::new(&text[..]),
+            Self::File(path) => Box::new(Patient(File::open(path).map_err(|why| self.unreadable(why))?)),
+            Self::Stdin => Box::new(Patient::copy_of(io::stdin()).map_err(|why| self.unreadable(why))?),
+        })
     }
 
     /// All of it, unless that is nothing or more than `largest` bytes.
     pub(super) fn read(&self, what: &str, largest: u64) -> Result<Vec<u8>, Error> {
-        let (reader, size) = self.open()?;
+        let (reader, size) = (self.open()?, self.size());
         if size.is_some_and(|size| size > largest) {
             return Err(too_large(what));
         }
@@ -67,13 +82,9 @@ impl Input {
             return Err(too_large(what));
         }
         if bytes.trim_ascii().is_empty() {
-            let error = invalid(format!("the {what} is empty: there is nothing in {}", self.name()));
-            return Err(match self {
-                Self::Stdin if what == "input" => {
-                    error.with_hint("did the command before this one fail? For no input, pass --input '{}'")
-                }
-                _ => error,
-            });
+            let mut error = self.empty(what);
+            error.hint.take_if(|_| what != "input");
+            return Err(error);
         }
         Ok(bytes)
     }
@@ -106,26 +117,4 @@ pub(super) fn too_large(what: &str) -> Error {
     let mut error = invalid(format!("the {what} is far past the size limit")).with_hint("raise the max_input setting");
     error.type_name = Some("TooLarge".into());
     error
-}
-
-/// Stdin without the standard library's buffer.
-fn stdin() -> io::Result<File> {
-    io::stdin().as_fd().try_clone_to_owned().map(File::from)
-}
-
-/// Waits for data even where the parent left the descriptor non-blocking, as Node does with its pipes.
-struct Patient(File);
-
-impl Read for Patient {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        use rustix::event::{PollFd, PollFlags, poll};
-        loop {
-            match self.0.read(buffer) {
-                Err(why) if why.kind() == io::ErrorKind::WouldBlock => {
-                    poll(&mut [PollFd::new(&self.0, PollFlags::IN)], None)?;
-                }
-                result => return result,
-            }
-        }
-    }
 }

@@ -1,19 +1,27 @@
 //! `handler run`: one call, one request, or a call for each line.
 
 mod input;
+mod lines;
 mod once;
 
 use std::ffi::OsString;
+use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
 
-use handler_host::{Error, Host, Language, Limits, Outcome, Policy, Request, RequestBody, Runtime};
+use handler_host::{Error, ErrorKind, Host, Language, Limits, Outcome, Policy, Request, RequestBody, Runtime};
 
 use self::input::Input;
 use crate::exit::invalid;
 use crate::flags::PolicyFlags;
 use crate::settings::Settings;
+use crate::signals::Signals;
+
+/// How long a command that was told to stop waits for a reader of its last words.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("handler").required(true).args(["path", "source", "request"]))]
@@ -48,6 +56,15 @@ pub(crate) struct Args {
     /// Copy the files that the call makes in its scratch folder into this folder
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// Make a call for each line of JSON in the input, and print a line for each, in order
+    #[arg(long, conflicts_with_all = ["input", "request"])]
+    lines: bool,
+    /// Let one process serve many lines: far quicker, but state carries over
+    #[arg(long, requires = "lines")]
+    reuse: bool,
+    /// How many lines run at once [default: the concurrency setting, or two for each core and at least 4]
+    #[arg(short, long, value_name = "N", requires = "lines")]
+    jobs: Option<NonZeroUsize>,
     /// Read a whole request as JSON from this file, or with - from stdin, and print its outcome
     #[arg(long, value_name = "FILE", conflicts_with_all = ["lang", "input", "input_file", "require_object", "nan"])]
     request: Option<PathBuf>,
@@ -57,24 +74,54 @@ pub(crate) struct Args {
 
 pub(crate) fn main(mut args: Args) -> Result<ExitCode, Error> {
     args.json |= args.request.is_some();
-    let mut runtime = Runtime::default();
-    match args.prepare_one(&mut runtime) {
-        Ok((host, request)) => super::block_on(once::run(&host, request, &args)),
-        Err(error) => Ok(once::refuse(&Outcome::refused(error, runtime), args.json)),
-    }
+    let (json, args) = (args.json, Arc::new(args));
+    let refuse = |error, runtime, signal| once::tell(&Outcome::refused(error, runtime), json, signal);
+    let ran = super::block_on(async {
+        let (mut signals, reader) = (Signals::catch()?, args.clone());
+        let prepared = tokio::select! {
+            prepared = off_thread(move || reader.prepare()) => prepared?,
+            signal = signals.next() => return Ok(refuse(once::cancelled(), Runtime::default(), Some(signal))),
+        };
+        match prepared? {
+            (host, Err(error)) => Ok(refuse(error, host.policy().runtime, None)),
+            (host, Ok(request)) if args.lines => lines::run(host, request, args, signals).await,
+            (host, Ok(request)) => once::run(host, request, args, signals).await,
+        }
+    });
+    Ok(ran.unwrap_or_else(|error| refuse(error, Runtime::default(), None)))
+}
+
+/// Starts a read or write on another thread, so that a stalled pipe holds up neither signals nor time limits.
+fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> impl Future<Output = Result<T, Error>> {
+    let task = tokio::task::spawn_blocking(work);
+    async { task.await.map_err(|why| Error::new(ErrorKind::Internal, format!("a thread failed: {why}"))) }
 }
 
 impl Args {
-    /// Reads all that one call needs. `runtime` is set as soon as it is known, for the outcome of a failure.
-    fn prepare_one(&self, runtime: &mut Runtime) -> Result<(Host, Request), Error> {
+    /// The host, and the request or what is wrong with it. It blocks.
+    fn prepare(&self) -> Result<(Host, Result<Request, Error>), Error> {
         let settings = Settings::load(&self.policy)?;
         let policy = settings.policy(Limits::default())?;
-        *runtime = policy.runtime;
-        let request = match &self.request {
-            Some(path) => self.with_files(read_request(Input::named(path), &settings, &policy)?),
-            None => self.handler()?.input(self.input().read_json(policy.limits.max_input)?),
-        };
-        Ok((settings.host_builder(policy).spares(0).build(), request))
+        let request = self.request(&settings, &policy);
+        let host = settings.host_builder(policy);
+        if !self.lines {
+            return Ok((host.spares(0).build(), request));
+        }
+        let jobs = self.jobs.or(settings.host.concurrency).unwrap_or_else(lines::default_jobs);
+        Ok((host.concurrency(jobs.get()).build(), request))
+    }
+
+    fn request(&self, settings: &Settings, policy: &Policy) -> Result<Request, Error> {
+        match &self.request {
+            Some(path) => Ok(self.with_files(read_request(Input::named(path), settings, policy)?)),
+            None if self.lines => self.handler(),
+            None => Ok(self.handler()?.input(self.input().read_json(policy.limits.max_input)?)),
+        }
+    }
+
+    /// Whether the files that a call makes go nowhere. A request says for itself whether it wants them.
+    fn drops_files(&self) -> bool {
+        self.out.is_none() && self.request.is_none()
     }
 
     /// The call as the flags describe it, but for its input.
@@ -97,7 +144,8 @@ impl Args {
         match (&self.input, &self.input_file) {
             (Some(text), _) => Input::Text(text.clone().into_vec()),
             (None, Some(path)) => Input::named(path),
-            (None, None) => Input::implied(),
+            (None, None) if !self.lines && Input::stdin_is_unused() => Input::Nothing,
+            (None, None) => Input::Stdin,
         }
     }
 }

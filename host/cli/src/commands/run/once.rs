@@ -2,24 +2,24 @@
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::sync::Arc;
 
 use handler_host::{Call, Error, ErrorKind, Host, Outcome, Request};
-use tokio::io::AsyncWriteExt;
 
-use super::Args;
+use super::{Args, LAST_WORDS, off_thread};
 use crate::signals::{Signal, Signals};
 use crate::{exit, print};
 
-/// How long a command that was told to stop waits for a reader of its last words.
-pub(super) const LAST_WORDS: Duration = Duration::from_secs(1);
-
-pub(super) async fn run(host: &Host, request: Request, args: &Args) -> Result<ExitCode, Error> {
-    let mut signals = Signals::catch()?;
-    let mut call = host.start(request);
+pub(super) async fn run(
+    host: Host,
+    request: Request,
+    args: Arc<Args>,
+    mut signals: Signals,
+) -> Result<ExitCode, Error> {
+    let (mut call, json) = (host.start(request), args.json);
     let canceller = call.canceller();
     let mut work = std::pin::pin!(async {
-        if !args.json {
+        if !json {
             relay_logs(&mut call).await;
         }
         call.outcome().await
@@ -35,41 +35,36 @@ pub(super) async fn run(host: &Host, request: Request, args: &Args) -> Result<Ex
             }
         }
     };
-    host.shutdown().await;
-    let (json, kept_files) = (args.json, args.out.is_some() || args.request.is_some());
-    // A reader that never reads must not make the command deaf to signals.
-    tokio::select! {
-        code = tokio::task::spawn_blocking(move || tell(&outcome, json, kept_files, signal)) => {
-            code.map_err(|why| Error::new(ErrorKind::Internal, format!("cannot print the outcome: {why}")))
+    // The next command of a pipeline gets the result while the sandbox is taken down.
+    let told = off_thread(move || {
+        if let Some(folder) = &outcome.kept {
+            print::note(&kept(folder));
+        } else if args.drops_files() && !outcome.files.is_empty() {
+            print::warning(&dropped_files(&outcome));
         }
+        tell(&outcome, json, signal)
+    });
+    host.shutdown().await;
+    tokio::select! {
+        code = told => code,
         signal = signals.next() => Ok(signal.exit_code()),
     }
 }
 
-/// Copies both logs to stderr. The writes are another thread's, so a slow reader cannot hold up the time limit.
+/// Copies both logs to stderr, and ends their last line.
 async fn relay_logs(call: &mut Call) {
-    let (mut stderr, terminal, mut mid_line) = (tokio::io::stderr(), std::io::stderr().is_terminal(), false);
+    let (terminal, mut mid_line) = (std::io::stderr().is_terminal(), false);
     while let Some(chunk) = call.next_log().await {
         mid_line = !chunk.bytes.ends_with(b"\n");
-        if stderr.write_all(&print::log_bytes(chunk, terminal)).await.is_err() || stderr.flush().await.is_err() {
-            return;
-        }
+        let _ = off_thread(move || print::to_stderr(print::log_bytes(chunk, terminal))).await;
     }
-    if mid_line && stderr.write_all(b"\n").await.is_ok() {
-        let _ = stderr.flush().await;
+    if mid_line {
+        let _ = off_thread(|| print::to_stderr("\n")).await;
     }
 }
 
-pub(super) fn refuse(outcome: &Outcome, json: bool) -> ExitCode {
-    tell(outcome, json, true, None)
-}
-
-fn tell(outcome: &Outcome, json: bool, kept_files: bool, signal: Option<Signal>) -> ExitCode {
-    if let Some(folder) = &outcome.kept {
-        print::note(&format!("the scratch folder is kept at {}", folder.display()));
-    } else if !kept_files && !outcome.files.is_empty() {
-        print::warning(&dropped_files(outcome));
-    }
+/// Prints the result or the error, or with `json` the whole outcome, and gives the exit code.
+pub(super) fn tell(outcome: &Outcome, json: bool, signal: Option<Signal>) -> ExitCode {
     let printed = match &outcome.error {
         _ if json => print::json(outcome),
         None => print::json(&outcome.output),
@@ -79,11 +74,19 @@ fn tell(outcome: &Outcome, json: bool, kept_files: bool, signal: Option<Signal>)
         }
     };
     match (printed, signal, &outcome.error) {
-        (Err(why), None, _) => print::lost_output(why),
         (_, Some(signal), _) => signal.exit_code(),
+        (Err(why), None, _) => print::lost_output(why),
         (_, None, Some(error)) => exit::code(error.kind),
         (_, None, None) => ExitCode::SUCCESS,
     }
+}
+
+pub(super) fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the call was cancelled")
+}
+
+pub(super) fn kept(folder: &std::path::Path) -> String {
+    format!("the scratch folder is kept at {}", folder.display())
 }
 
 pub(super) fn dropped_files(outcome: &Outcome) -> String {
