@@ -1,11 +1,14 @@
 """Fixtures that drive the built `handler` binary. `tests/run` installs what they need."""
 
+import contextlib
 import json
 import os
+import pty
 import pwd
 import shutil
 import subprocess
 import tempfile
+import termios
 import time
 from pathlib import Path
 
@@ -15,6 +18,10 @@ ROOT = Path(__file__).resolve().parents[2]
 TOOLS = Path(os.environ.get("HANDLER_TEST_TOOLS", ROOT / "tests/.tools")).resolve()
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 LAYERS = ["auto", "landlock", "namespaces"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--update-docs", action="store_true", help="rewrite the generated parts of the docs")
 
 
 def tool(environment, program):
@@ -32,6 +39,16 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
         time.sleep(0.02)
     return value
+
+
+def processes_with(marker):
+    """The ids of the live processes whose command line holds this text."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if marker.encode() in (entry / "cmdline").read_bytes():
+                found.append(int(entry.name))
+    return found
 
 
 def remove_tree(folder):
@@ -110,6 +127,25 @@ class Runner:
         """Starts `handler ARGS`. It is stopped when the test ends."""
         self.started.append(subprocess.Popen(self.command(*args), **self.options(**options)))
         return self.started[-1]
+
+    def on_terminal(self, *args, streams=("stdout", "stderr"), **options):
+        """Runs `handler ARGS` with these streams on a terminal. Gives the process and what the terminal received."""
+        ours, theirs = pty.openpty()
+        termios.tcsetwinsize(theirs, (24, 120))
+        process = self.start(*args, env={"TERM": "xterm", "NO_COLOR": "1"}, **dict.fromkeys(streams, theirs), **options)
+        os.close(theirs)
+        shown = b""
+        # Linux reports the end of a terminal as an error.
+        with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+            while piece := terminal.read(65536):
+                shown += piece
+        process.wait()
+        return process, shown.decode()
+
+    def peak_memory(self, process):
+        """The most memory that a running process has used so far, in bytes, without its children's."""
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024
 
     def outcome(self, *args, **options):
         """The outcome of `handler run --json ARGS`."""

@@ -11,7 +11,7 @@ use crate::settings::{HostSettings, PolicySettings, Profile, Program, Size, Vari
 #[derive(clap::Args, Clone, Default)]
 #[command(next_help_heading = "Settings")]
 pub(crate) struct SettingsFlags {
-    /// Read this settings file, with full trust, in place of the project's handler.toml
+    /// Read this settings file too, with full trust
     #[arg(long, value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
     /// Use the settings under [profiles.NAME]

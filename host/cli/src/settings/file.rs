@@ -21,6 +21,11 @@ pub(super) fn may_exist(path: &Path) -> bool {
     !path.symlink_metadata().is_err_and(absent)
 }
 
+pub(super) fn is_same(one: &Path, other: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
+    identity(one).is_some_and(|found| Some(found) == identity(other))
+}
+
 /// The nearest `handler.toml` in or above the current folder.
 pub(super) fn find_project() -> Option<PathBuf> {
     let current = std::env::current_dir().ok()?;

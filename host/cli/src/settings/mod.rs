@@ -60,9 +60,9 @@ impl Settings {
         }
 
         let user = Places::from_env().config.map(|folder| folder.join(file::NAME)).filter(|path| file::may_exist(path));
-        let project =
-            if config.is_none() { file::find_project().filter(|path| Some(path) != user.as_ref()) } else { None };
-        let files = [(user, true), (config.clone(), true), (project, false)];
+        let is_trusted = |path: &PathBuf| user.iter().chain(&config).any(|trusted| file::is_same(path, trusted));
+        let project = file::find_project().filter(|path| !is_trusted(path));
+        let files = [(user, true), (project, false), (config.clone(), true)];
         let (mut settings, mut chosen) = (Self { config, ..Self::default() }, Vec::new());
         for (path, trusted) in files.into_iter().filter_map(|(path, trusted)| Some((path?, trusted))) {
             let (top, sections) = file::read(&path, trusted, profile.as_deref())?;
