@@ -15,7 +15,8 @@ STUBBORN = """
 import os, subprocess, time
 def handler(input):
     print("started")
-    subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600; :", os.environ["A"] + os.environ["B"]], start_new_session=True)
+    marker = os.environ["A"] + os.environ["B"]
+    subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600; :", marker], start_new_session=True)
     time.sleep(600)
 """
 
