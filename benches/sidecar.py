@@ -1,0 +1,67 @@
+"""What the HTTP benchmark and the soak share: a server of their own on loopback, and a client."""
+
+import http.client
+import json
+import os
+import secrets
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+BINARY = Path(__file__).resolve().parents[1] / "target/release/handler"
+
+
+@dataclass(frozen=True)
+class Sidecar:
+    pid: int
+    address: str
+    token: str
+    scratch: Path
+
+
+class Client:
+    """One kept-alive connection of the standard library's client."""
+
+    def __init__(self, server: Sidecar) -> None:
+        self.connection = http.client.HTTPConnection(server.address, timeout=120)
+        self.headers = {"Authorization": f"Bearer {server.token}", "Content-Type": "application/json"}
+
+    def send(self, method: str, path: str, body: object = None, accept: str | None = None) -> http.client.HTTPResponse:
+        headers = {**self.headers, "Accept": accept} if accept else self.headers
+        self.connection.request(method, path, None if body is None else json.dumps(body).encode(), headers)
+        return self.connection.getresponse()
+
+    def run(self, body: object) -> Any:
+        return json.loads(self.send("POST", "/v1/run", body).read())
+
+    def close(self) -> None:
+        self.connection.close()
+
+
+@contextmanager
+def serve(binary: Path, *flags: str) -> Iterator[Sidecar]:
+    """Starts a server with default settings, its usual log included, and waits until it is warm."""
+    with tempfile.TemporaryDirectory(prefix="bench-") as name:
+        folder, token = Path(name), secrets.token_hex(16)
+        scratch, log = folder / "tmp", folder / "log"
+        scratch.mkdir()
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HANDLER_")}
+        env |= {"HANDLER_TOKEN": token, "TMPDIR": str(scratch), "XDG_CONFIG_HOME": str(folder / "config")}
+        command = [str(binary.resolve()), "serve", "--listen", "127.0.0.1:0", "--data", "data", "--allow-reuse"]
+        with log.open("wb") as sink:
+            process = subprocess.Popen([*command, *flags], env=env, cwd=folder, stderr=sink)
+        try:
+            while '"probed"' not in (text := log.read_text()):
+                if process.poll() is not None:
+                    raise SystemExit(f"the server ended:\n{text}")
+                time.sleep(0.05)
+            address = next(json.loads(line)["address"] for line in text.splitlines() if '"listening"' in line)
+            yield Sidecar(process.pid, address, token, scratch)
+        finally:
+            process.terminate()
+            process.wait()
