@@ -1,0 +1,122 @@
+// The built-in modules by name, and the globals.
+"use strict";
+
+const { Buffer } = require("./buffer.js");
+const { structuredClone } = require("./clone.js");
+const { console } = require("./console.js");
+const { crypto, random, webcrypto } = require("./crypto.js");
+const { TextDecoder, TextEncoder } = require("./encoding.js");
+const { EventEmitter } = require("./events.js");
+const { fs } = require("./fs.js");
+const { OWN_FILE, coded, define, globals } = require("./host.js");
+const { format, inspect } = require("./inspect.js");
+const locale = require("./locale.js");
+const { timers } = require("./loop.js");
+const { path } = require("./path.js");
+const { process, setWorkingDir } = require("./process.js");
+const { lacking, unsupported } = require("./unsupported.js");
+const url = require("./url.js");
+
+const NODE_ONLY = new Set(
+  `assert async_hooks child_process cluster constants dgram diagnostics_channel dns domain http http2 https inspector net
+  punycode querystring readline repl stream string_decoder tls tty v8 vm wasi worker_threads zlib`.split(/\s+/),
+);
+
+const timerPromises = lacking(
+  {
+    /** @param {unknown} delay @param {unknown} value */
+    setTimeout: (delay, value) => new Promise((resolve) => timers.setTimeout(resolve, delay, value)),
+    setImmediate: (/** @type {unknown} */ value) => new Promise((resolve) => timers.setImmediate(resolve, value)),
+  },
+  "timers/promises' ",
+  "setInterval",
+);
+
+/** @param {any} original */
+function promisify(original) {
+  /** @this {unknown} @param {unknown[]} values */
+  function promised(...values) {
+    return new Promise((resolve, reject) => {
+      /** @type {(error: unknown, value: unknown) => void} */
+      const callback = (error, value) => (error ? reject(error) : resolve(value));
+      original.call(this, ...values, callback);
+    });
+  }
+  return original[promisify.custom] ?? promised;
+}
+promisify.custom = Symbol.for("nodejs.util.promisify.custom");
+Object.assign(timers.setTimeout, { [promisify.custom]: timerPromises.setTimeout });
+Object.assign(timers.setImmediate, { [promisify.custom]: timerPromises.setImmediate });
+
+const util = {
+  TextDecoder,
+  TextEncoder,
+  deprecate: (/** @type {unknown} */ original) => original,
+  format,
+  /** @param {any} child @param {any} parent */
+  inherits: (child, parent) => void Object.setPrototypeOf(child.prototype, parent.prototype),
+  inspect,
+  promisify,
+};
+const os = { EOL: "\n", homedir: () => process.env.HOME ?? "/", tmpdir: () => process.env.TMPDIR ?? "/tmp" };
+
+/** @type {Map<string, any>} */
+const modules = new Map(
+  Object.entries({
+    buffer: lacking({ Buffer, atob, btoa }, "buffer.", "Blob File isAscii isUtf8 transcode"),
+    console,
+    crypto,
+    events: EventEmitter,
+    fs,
+    "fs/promises": fs.promises,
+    os: lacking(os, "os.", "arch cpus freemem hostname networkInterfaces platform release totalmem type uptime userInfo"),
+    path,
+    "path/posix": path,
+    perf_hooks: { performance },
+    process,
+    timers,
+    "timers/promises": timerPromises,
+    url: lacking({ ...url }, "url.", "domainToASCII domainToUnicode format parse resolve"),
+    util: lacking(util, "util.", "callbackify debuglog isDeepStrictEqual parseArgs stripVTControlCharacters"),
+  }),
+);
+
+/** The name of the built-in module that a specifier stands for, if it stands for one. @param {string} specifier */
+function builtinName(specifier) {
+  const name = specifier.replace(/^node:/, "");
+  if (modules.has(name)) return name;
+  if (name !== specifier || NODE_ONLY.has(name.split("/")[0])) throw unsupported(`The module '${specifier}'`);
+  return undefined;
+}
+
+/** @param {string} folder */
+process.chdir = (folder) => {
+  if (!fs.statSync(folder).isDirectory()) throw coded(Error, "ENOTDIR", `ENOTDIR: not a directory, chdir '${folder}'`);
+  setWorkingDir(path.resolve(folder));
+};
+
+/** As in Node, a stack starts with its error's text. @param {Error} error @param {any[]} sites */
+function prepareStackTrace(error, sites) {
+  let stack = Error.prototype.toString.call(error);
+  for (const site of sites) {
+    const file = site.getFileName();
+    const name = site.getFunctionName();
+    if (!file || site.isNative()) continue;
+    const place = `${file}:${site.getLineNumber()}:${site.getColumnNumber()}`;
+    // The wrapper's own frames only say that a file was being written, which a hint is made from.
+    if (file !== OWN_FILE || /^(write|append)File$/.test(name)) stack += `\n    at ${name ? `${name} (${place})` : place}`;
+  }
+  return stack;
+}
+
+function installGlobals() {
+  const { URL, URLSearchParams } = url;
+  define(globals, { Buffer, TextDecoder, TextEncoder, URL, URLSearchParams, console, process, structuredClone });
+  define(globals, { ...timers, crypto: webcrypto, global: globals });
+  define(Math, { random });
+  Object.defineProperty(performance, "timeOrigin", { get: () => Date.now() - performance.now() });
+  Object.assign(Error, { prepareStackTrace, stackTraceLimit: 30 });
+  locale.install();
+}
+
+module.exports = { builtinName, installGlobals, modules };

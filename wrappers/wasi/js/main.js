@@ -1,0 +1,131 @@
+// The JavaScript wrapper in WebAssembly. This runs once, before the snapshot; `start` runs once in each copy of it.
+"use strict";
+
+const { Handler } = require("../../node/call.js");
+const { installGlobals } = require("./builtins.js");
+const { codec } = require("./encoding.js");
+const { fs } = require("./fs.js");
+const { OWN_FILE, globals, log, natives } = require("./host.js");
+const { inspect } = require("./inspect.js");
+const { now, rejections, turn } = require("./loop.js");
+const { createEngine, exportsOf, load, resolve } = require("./modules.js");
+const { path } = require("./path.js");
+const { prepareExit, process } = require("./process.js");
+const { hintFor } = require("./unsupported.js");
+
+/** @typedef {import("../../node/call.js").Ending} Ending */
+
+// Node's own code for a top-level await that never settles.
+const UNSETTLED_EXIT_CODE = 13;
+const { exit } = process;
+
+/** @type {import("../../node/call.js").Platform} */
+const platform = {
+  callHost: (request) => natives.exchange("call", request),
+  now,
+  base64: codec("base64").decode,
+  ownFile: OWN_FILE,
+  inspect,
+  absolute: path.resolve,
+  exists: fs.existsSync,
+};
+
+class WasiHandler extends Handler {
+  /** @param {unknown} error */
+  describe(error) {
+    const failure = super.describe(error);
+    failure.hint ??= hintFor(error);
+    return failure;
+  }
+}
+
+/** The host ends the call here. @param {Ending} ending */
+const finish = ({ tag, payload }) => void natives.exchange(tag, payload);
+
+/** How the call under way reacts to its event loop. @type {{failed(error: unknown): void, settled(): void, drained(): void}} */
+let call;
+
+/** @param {WasiHandler} handler @param {import("../../node/call.js").Settings} settings */
+function runCall(handler, settings) {
+  /** @type {Ending | undefined} */
+  let ending;
+  call = {
+    failed: (error) => finish(handler.failed(error)),
+    // Not before this, so that a rejection that nothing handled still fails the call.
+    settled: () => ending && finish(ending),
+    drained: () => finish(handler.stalled()),
+  };
+  (async () => {
+    ending = await handler.call(natives.exchange("input", ""), settings);
+  })();
+}
+
+/** Ends as plain Node would. @param {WasiHandler} handler */
+function runScript(handler) {
+  let pending = true;
+  let warned = false;
+  call = {
+    failed(error) {
+      const { traceback, message } = handler.describe(error);
+      log("stderr", traceback ?? `Uncaught ${message}\n`);
+      prepareExit(1);
+      finish(handler.failed(error));
+    },
+    settled() {},
+    drained() {
+      if (warned) exit(pending ? (process.exitCode ?? UNSETTLED_EXIT_CODE) : undefined);
+      warned = true;
+      process.emit("beforeExit", process.exitCode ?? 0);
+    },
+  };
+  (async () => {
+    try {
+      await handler.runScript();
+    } catch (error) {
+      watcher.uncaught(error);
+    }
+    pending = false;
+  })();
+}
+
+/** @type {import("./loop.js").Watcher} */
+const watcher = {
+  uncaught(error) {
+    try {
+      // A listener of the user's own takes the error over, as it would in Node.
+      if (process.emit("uncaughtException", error, "uncaughtException")) return;
+    } catch (another) {
+      call.failed(another);
+    }
+    call.failed(error);
+  },
+  unhandled(reason, promise) {
+    if (!process.emit("unhandledRejection", reason, promise)) watcher.uncaught(reason);
+  },
+  settled: () => call.settled(),
+  drained: () => call.drained(),
+};
+
+/** @type {Record<string, (...values: any[]) => unknown>} */
+const operations = {
+  start() {
+    const settings = JSON.parse(natives.exchange("run", ""));
+    Object.assign(process.env, settings.env);
+    const handler = new WasiHandler(natives.exchange("source", ""), settings.filename, createEngine(settings), platform);
+    if (settings.script) runScript(handler);
+    else runCall(handler, settings);
+  },
+  turn: () => turn(watcher),
+  uncaught: watcher.uncaught,
+  rejected: (promise, reason) => void rejections.set(promise, reason),
+  handled: (promise) => void rejections.delete(promise),
+  resolve,
+  load,
+  exportsOf,
+};
+
+installGlobals();
+require("../../node/errors.js"); // into the snapshot
+Object.defineProperty(globals, "__handlerDispatch", {
+  value: (/** @type {string} */ operation, /** @type {unknown[]} */ ...values) => operations[operation](...values),
+});
