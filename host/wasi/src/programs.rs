@@ -50,12 +50,15 @@ struct Workshop {
     cache_dir: Option<PathBuf>,
     temp_dir: PathBuf,
     progress: Progress,
+    /// Why the cache last refused an entry, as a full disk does only once it is written to.
+    write_failure: Mutex<Option<String>>,
 }
 
 impl Programs {
     /// Touches nothing until a guest is prepared.
     pub fn new(cache_dir: Option<PathBuf>, temp_dir: PathBuf, progress: Progress) -> Self {
-        Self { workshop: Arc::new(Workshop { cache_dir, temp_dir, progress }), loaded: Mutex::default() }
+        let workshop = Workshop { cache_dir, temp_dir, progress, write_failure: Mutex::default() };
+        Self { workshop: Arc::new(workshop), loaded: Mutex::default() }
     }
 
     /// Gets a guest ready, once however many ask. If this future is dropped the work goes on, for the next to ask.
@@ -72,7 +75,8 @@ impl Programs {
         if entry.read().is_some() {
             return Ok(true);
         }
-        entry.check_writable().map(|()| false).map_err(|error| self.workshop.cache_problem(&error))
+        entry.check_writable().map_err(|error| self.workshop.cache_problem(&error))?;
+        lock(&self.workshop.write_failure).clone().map_or(Ok(false), Err)
     }
 
     fn find_or_start(&self, guest: Guest) -> Result<watch::Receiver<Prepared>, Error> {
@@ -97,7 +101,8 @@ impl Programs {
             .stack_size(8 << 20)
             .spawn(move || done.send(Some(workshop.prepare(&wanted).map(Arc::new))).is_ok())
             .map_err(|error| Error::Unavailable(format!("cannot start a thread: {error}")))?;
-        while loaded.len() > MAX_LOADED || loaded.iter().map(|(guest, _)| guest.len()).sum::<usize>() > MAX_LOADED_BYTES {
+        while loaded.len() > MAX_LOADED || loaded.iter().map(|(guest, _)| guest.len()).sum::<usize>() > MAX_LOADED_BYTES
+        {
             let Some(oldest) = loaded.iter().position(|(guest, _)| guest.kind() == Kind::Plugin) else { break };
             loaded.remove(oldest);
         }
@@ -145,24 +150,19 @@ impl Workshop {
         let writer = entry.ok_or(NO_CACHE.to_owned()).and_then(|entry| {
             entry.lock(|| step("waiting for another process to do it")).map_err(|error| self.cache_problem(&error))
         });
-        let mut uncached = None;
         let built = match entry.and_then(Entry::read) {
             Some(artifact) => Ok(artifact),
             None => self.compile(guest, writer.as_ref().ok(), &step).map(|code| {
                 let writer = writer.as_ref().map_err(String::clone);
                 let written = writer.and_then(|writer| writer.write(&code).map_err(|error| self.cache_problem(&error)));
                 written.unwrap_or_else(|problem| {
-                    uncached = Some(problem);
+                    step(&format!("kept for this process only: {problem}"));
+                    *lock(&self.write_failure) = Some(problem);
                     Artifact::Memory(code)
                 })
             }),
         };
-        let ending = match (&built, uncached) {
-            (Err(_), _) => "failed".into(),
-            (Ok(_), None) => "done".into(),
-            (Ok(_), Some(problem)) => format!("done, but for this process only: {problem}"),
-        };
-        (self.progress)(&format!("{task}: {ending}"), true);
+        (self.progress)(&format!("{task}: {}", if built.is_ok() { "done" } else { "failed" }), true);
         built
     }
 

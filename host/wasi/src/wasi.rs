@@ -46,18 +46,21 @@ pub(crate) fn linker(engine: &Engine, with_working_dir: bool) -> Result<Linker<S
     // To a guest's libc, a granted file is a preopened folder in which it looks up ".".
     let mut types = linker.instance(&format!("wasi:filesystem/types@{VERSION}"))?;
     type OpenAt = (Handle, PathFlags, String, OpenFlags, DescriptorFlags);
-    types.func_wrap_async("[method]descriptor.open-at", |mut store: Context, (at, how, path, open, access): OpenAt| {
-        Box::new(async move {
-            let mut files = store.data_mut().filesystem();
-            answer(match files.table.get(&at)? {
-                Descriptor::File(file) if path == "." => match reopen(file, open, access) {
-                    Ok(file) => Ok(files.table.push(Descriptor::File(file))?),
-                    Err(error) => Err(error),
-                },
-                _ => files.open_at(at, how, path, open, access).await,
+    types.func_wrap_async(
+        "[method]descriptor.open-at",
+        |mut store: Context, (at, how, path, open, access): OpenAt| {
+            Box::new(async move {
+                let mut files = store.data_mut().filesystem();
+                answer(match files.table.get(&at)? {
+                    Descriptor::File(file) if path == "." => match reopen(file, open, access) {
+                        Ok(file) => Ok(files.table.push(Descriptor::File(file))?),
+                        Err(error) => Err(error),
+                    },
+                    _ => files.open_at(at, how, path, open, access).await,
+                })
             })
-        })
-    })?;
+        },
+    )?;
     macro_rules! also_on_a_granted_file {
         ($name:literal, $at_path:ident, $of_itself:ident) => {
             types.func_wrap_async($name, |mut store: Context, (at, how, path): (Handle, PathFlags, String)| {

@@ -4,6 +4,7 @@ mod check;
 mod reference;
 mod run;
 pub(crate) mod serve;
+mod warm;
 mod wrapper;
 
 use std::process::ExitCode;
@@ -19,6 +20,8 @@ pub(crate) enum Command {
     Check(check::Args),
     /// Serve calls over HTTP: our own API, Dify's sandbox API and Lambda's Invoke API
     Serve(serve::Args),
+    /// Build the WASI engines now, so that no call waits for them
+    Warm(warm::Args),
     /// Print a language's wrapper, which runs on its own
     Wrapper(wrapper::Args),
     /// Print a shell's completion script
@@ -37,6 +40,7 @@ impl Command {
             Self::Run(args) => run::main(args),
             Self::Check(args) => check::main(args),
             Self::Serve(args) => serve::main(args),
+            Self::Warm(args) => warm::main(args),
             Self::Wrapper(args) => wrapper::main(args),
             Self::Completions(args) => reference::completions(args),
             Self::Man(args) => reference::man(args),

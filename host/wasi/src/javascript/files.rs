@@ -122,7 +122,8 @@ impl Files {
             }
             Request::Scandir { path } => {
                 let (dir, rest) = self.folder(&path, false)?;
-                let entry = |entry: DirEntry| Ok(json!([entry.file_name().to_string_lossy(), entry.metadata()?.mode()]));
+                let entry =
+                    |entry: DirEntry| Ok(json!([entry.file_name().to_string_lossy(), entry.metadata()?.mode()]));
                 dir.read_dir(rest)?.map(|found| found.and_then(entry)).collect::<io::Result<_>>()?
             }
             Request::Mkdir { path } => self.folder(&path, true).and_then(|(dir, rest)| dir.create_dir(rest))?.into(),

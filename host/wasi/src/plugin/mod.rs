@@ -67,7 +67,8 @@ impl Plugin {
             }
             Code::Component(component) => {
                 let (engine, shape) = (component.engine(), component.component_type());
-                let exported = |prefix| shape.exports(engine).map(|(name, _)| name).find(|name| name.starts_with(prefix));
+                let exported =
+                    |prefix| shape.exports(engine).map(|(name, _)| name).find(|name| name.starts_with(prefix));
                 let mut linker = wasi::linker(engine, true)?;
                 world::add_to_linker(&mut linker)?;
                 if let Some(name) = exported(world::EXPORT_PREFIX) {

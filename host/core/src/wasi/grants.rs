@@ -1,0 +1,86 @@
+//! What a job's guest is given: its files and its variables.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use handler_wasi::Mount;
+
+use super::scratch::Scratch;
+use crate::builder::Settings;
+use crate::granted::GrantedPath;
+use crate::job::Job;
+use crate::{Error, Language};
+
+/// The system files that ordinary code needs. They are all that an interpreter does not bring along.
+static SYSTEM: LazyLock<Vec<Mount>> = LazyLock::new(|| {
+    let found = |(name, writable)| Some(mount(Path::new(name), &Path::new(name).canonicalize().ok()?, writable));
+    [("/usr/share/zoneinfo", false), ("/dev/null", true)].into_iter().filter_map(found).collect()
+});
+
+pub(super) fn mount(name: &Path, real: &Path, writable: bool) -> Mount {
+    let name: PathBuf = name.components().collect();
+    Mount { name: name.to_string_lossy().into_owned(), real: real.into(), writable }
+}
+
+/// Every mount but the scratch folders.
+pub(super) fn mounts(job: &Job, settings: &Settings, scratch_root: Option<PathBuf>) -> Result<Vec<Mount>, Error> {
+    let mut mounts = if job.request.language == Language::Wasm { Vec::new() } else { SYSTEM.clone() };
+    if job.granted.paths.is_empty() {
+        return Ok(mounts);
+    }
+    let private: Vec<_> = settings.private_paths().into_iter().chain(scratch_root).collect();
+    for grant in &job.granted.paths {
+        check(grant, &private)?;
+        // A guest uses the innermost mount, so one for reading would otherwise mask a wider one for writing.
+        let writable = job.granted.covers(&grant.real, true);
+        for name in [&grant.real, &grant.named] {
+            let mount = mount(name, &grant.real, writable);
+            if mounts.iter().all(|earlier| earlier.name != mount.name) {
+                mounts.push(mount);
+            }
+        }
+    }
+    Ok(mounts)
+}
+
+/// WASI gives a folder whole or not at all, so it cannot hide a private path within a grant.
+fn check(grant: &GrantedPath, private: &[PathBuf]) -> Result<(), Error> {
+    let path = &grant.real;
+    if let Some(private) = private.iter().find(|private| private.starts_with(path) || path.starts_with(private)) {
+        let (path, private) = (path.display(), private.display());
+        let message = format!("a grant of {path} would expose the host's own files in {private}");
+        return Err(Error::denied(message).with_hint("grant a folder that lies apart from those"));
+    }
+    let in_shared_memory = path.parent().is_some_and(|parent| parent.starts_with("/dev/shm"));
+    if path.starts_with("/proc")
+        || path.parent().is_none()
+        || (path.starts_with("/dev") && !in_shared_memory)
+        || (path.starts_with("/sys") && grant.writable)
+    {
+        let path = path.display();
+        return Err(Error::denied(format!("{path} cannot be granted: it leads to other programs and to the kernel")));
+    }
+    Ok(())
+}
+
+pub(super) fn environment(job: &Job, scratch: Option<&Scratch>) -> Result<BTreeMap<String, String>, Error> {
+    let mut env = BTreeMap::new();
+    if job.policy.inherit_env {
+        let as_text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        };
+        env.extend(std::env::vars_os().filter_map(as_text));
+    }
+    if let Some([_, home, temp]) = scratch.map(Scratch::folders) {
+        env.extend([("HOME", home), ("TMPDIR", temp)].map(|(name, path)| (name.into(), path.to_string_lossy().into())));
+    }
+    env.extend(job.policy.variables().map(|(name, value)| (name.into(), value.into())));
+    // Neither interpreter can follow it, and both would quietly give times in UTC.
+    let zone = env.get("TZ").map_or("", |zone| zone.trim_start_matches(':').trim_start_matches("Etc/"));
+    if job.request.language != Language::Wasm && !["", "UTC", "UTC0", "GMT", "GMT0"].contains(&zone) {
+        return Err(Error::unavailable("local time is always UTC in the WASI runtime, but TZ names another zone")
+            .with_hint("use --runtime process, or --env TZ=UTC"));
+    }
+    Ok(env)
+}
