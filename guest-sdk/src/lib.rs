@@ -49,7 +49,7 @@ macro_rules! export {
                 }
             }
 
-            $crate::__private::bindings::export_plugin!(ExportedPlugin with_types_in $crate::__private::bindings);
+    $crate::__private::bindings::export_plugin!(ExportedPlugin with_types_in $crate::__private::bindings);
         };
 
         #[cfg(not(target_family = "wasm"))]

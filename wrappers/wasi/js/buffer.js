@@ -28,7 +28,8 @@ function search(bytes, method, value, start, encoding) {
   const last = bytes.length - needle.length;
   let at = start === undefined ? (step > 0 ? 0 : last) : start < 0 ? bytes.length + start : start;
   for (at = step > 0 ? Math.max(at, 0) : Math.min(at, last); at >= 0 && at <= last; at += step) {
-    if (!needle.length || (bytes[at] === needle[0] && !compare(bytes.subarray(at, at + needle.length), needle))) return at;
+    if (!needle.length || (bytes[at] === needle[0] && !compare(bytes.subarray(at, at + needle.length), needle)))
+      return at;
   }
   return needle.length ? -1 : Math.min(Math.max(at, 0), bytes.length);
 }
@@ -65,7 +66,8 @@ Object.assign(Buffer, {
 
 /** @type {Record<string, (this: Uint8Array, ...values: any[]) => unknown>} */
 const methods = {
-  toString(encoding, start = 0, end = this.length) {
+  /** @this {Uint8Array} @param {unknown} [encoding] */
+  toString(encoding, start = 0, end = Infinity) {
     return codec(encoding).decode(bytesOf(this).subarray(Math.max(start, 0), Math.max(end, 0)));
   },
   toJSON() {
@@ -80,7 +82,7 @@ const methods = {
   compare(other, otherStart, otherEnd, start, end) {
     return compare(this.subarray(start, end), other.subarray(otherStart, otherEnd));
   },
-  copy(target, at = 0, start = 0, end = this.length) {
+  copy(target, at = 0, start = 0, end = Infinity) {
     const part = this.subarray(start, end).subarray(0, Math.max(target.length - at, 0));
     if (part.length) target.set(part, at);
     return part.length;

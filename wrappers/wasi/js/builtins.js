@@ -11,7 +11,7 @@ const { fs } = require("./fs.js");
 const { OWN_FILE, coded, define, globals } = require("./host.js");
 const { format, inspect } = require("./inspect.js");
 const locale = require("./locale.js");
-const { timers } = require("./loop.js");
+const { now, timers } = require("./loop.js");
 const { path } = require("./path.js");
 const { process, setWorkingDir } = require("./process.js");
 const { lacking, unsupported } = require("./unsupported.js");
@@ -60,6 +60,14 @@ const util = {
 };
 const os = { EOL: "\n", homedir: () => process.env.HOME ?? "/", tmpdir: () => process.env.TMPDIR ?? "/tmp" };
 
+// QuickJS's own has the time of the boot as its origin.
+const performance = {
+  now,
+  get timeOrigin() {
+    return Date.now() - now();
+  },
+};
+
 /** @type {Map<string, any>} */
 const modules = new Map(
   Object.entries({
@@ -69,7 +77,11 @@ const modules = new Map(
     events: EventEmitter,
     fs,
     "fs/promises": fs.promises,
-    os: lacking(os, "os.", "arch cpus freemem hostname networkInterfaces platform release totalmem type uptime userInfo"),
+    os: lacking(
+      os,
+      "os.",
+      "arch cpus freemem hostname networkInterfaces platform release totalmem type uptime userInfo",
+    ),
     path,
     "path/posix": path,
     perf_hooks: { performance },
@@ -104,7 +116,8 @@ function prepareStackTrace(error, sites) {
     if (!file || site.isNative()) continue;
     const place = `${file}:${site.getLineNumber()}:${site.getColumnNumber()}`;
     // The wrapper's own frames only say that a file was being written, which a hint is made from.
-    if (file !== OWN_FILE || /^(write|append)File$/.test(name)) stack += `\n    at ${name ? `${name} (${place})` : place}`;
+    if (file !== OWN_FILE || /^(write|append)File$/.test(name))
+      stack += `\n    at ${name ? `${name} (${place})` : place}`;
   }
   return stack;
 }
@@ -112,9 +125,8 @@ function prepareStackTrace(error, sites) {
 function installGlobals() {
   const { URL, URLSearchParams } = url;
   define(globals, { Buffer, TextDecoder, TextEncoder, URL, URLSearchParams, console, process, structuredClone });
-  define(globals, { ...timers, crypto: webcrypto, global: globals });
+  define(globals, { ...timers, crypto: webcrypto, global: globals, performance });
   define(Math, { random });
-  Object.defineProperty(performance, "timeOrigin", { get: () => Date.now() - performance.now() });
   Object.assign(Error, { prepareStackTrace, stackTraceLimit: 30 });
   locale.install();
 }

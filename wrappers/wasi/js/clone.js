@@ -41,11 +41,17 @@ function structuredClone(original, options) {
     copies.set(value, made);
     if (made instanceof Map) for (const [key, member] of value) made.set(copy(key), copy(member));
     else if (made instanceof Set) for (const member of value) made.add(copy(member));
-    else if (made instanceof Error && "cause" in value) Object.defineProperty(made, "cause", { value: copy(value.cause) });
+    else if (made instanceof Error && "cause" in value)
+      Object.defineProperty(made, "cause", { value: copy(value.cause) });
     else if (Array.isArray(made) || Object.getPrototypeOf(made) === Object.prototype) {
       for (const key of Object.keys(value)) {
         // Assigning would treat a key of `__proto__` specially.
-        Object.defineProperty(made, key, { value: copy(value[key]), writable: true, enumerable: true, configurable: true });
+        Object.defineProperty(made, key, {
+          value: copy(value[key]),
+          writable: true,
+          enumerable: true,
+          configurable: true,
+        });
       }
     }
     return made;

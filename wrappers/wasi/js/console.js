@@ -39,7 +39,8 @@ const console = {
   warn: error,
   error,
   dir: (/** @type {unknown} */ value, /** @type {unknown} */ options) => out(inspect(value, options)),
-  trace: (/** @type {unknown[]} */ ...values) => error(`${new Error(format(...values)).stack}`.replace("Error", "Trace")),
+  trace: (/** @type {unknown[]} */ ...values) =>
+    error(`${new Error(format(...values)).stack}`.replace("Error", "Trace")),
   /** @param {unknown} holds @param {unknown[]} values */
   assert(holds, ...values) {
     if (!holds) error(values.length ? `Assertion failed: ${format(...values)}` : "Assertion failed");

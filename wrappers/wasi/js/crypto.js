@@ -24,7 +24,8 @@ function random() {
 function randomFillSync(target, start = 0, length) {
   const unit = /** @type {any} */ (target).BYTES_PER_ELEMENT ?? 1;
   const bytes = bytesOf(target).subarray(start * unit, length === undefined ? undefined : (start + length) * unit);
-  for (let at = 0; at < bytes.length; at += AT_ONCE) bytes.set(natives.random(Math.min(AT_ONCE, bytes.length - at)), at);
+  for (let at = 0; at < bytes.length; at += AT_ONCE)
+    bytes.set(natives.random(Math.min(AT_ONCE, bytes.length - at)), at);
   return target;
 }
 

@@ -26,7 +26,11 @@ function toCodes(text, codes) {
 
 /** Node takes either alphabet, skips other characters and stops at the padding. @param {string} text */
 function fromBase64(text) {
-  const digits = text.split("=", 1)[0].replaceAll("-", "+").replaceAll("_", "/").replace(/[^A-Za-z0-9+/]/g, "");
+  const digits = text
+    .split("=", 1)[0]
+    .replaceAll("-", "+")
+    .replaceAll("_", "/")
+    .replace(/[^A-Za-z0-9+/]/g, "");
   return Bytes.fromBase64(digits.length % 4 === 1 ? digits.slice(0, -1) : digits);
 }
 

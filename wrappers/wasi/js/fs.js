@@ -120,10 +120,12 @@ function withFile(file, flags, action) {
 }
 
 /** @param {number} fd @param {number} length @param {unknown} [position] @returns {Uint8Array} */
-const read = (fd, length, position) => (fd === 0 ? new Uint8Array() : system("read", { fd, length, position: at(position) }));
+const read = (fd, length, position) =>
+  fd === 0 ? new Uint8Array() : system("read", { fd, length, position: at(position) });
 
 /** @param {unknown} position */
-const at = (position) => (position === null || position === undefined || Number(position) < 0 ? null : Number(position));
+const at = (position) =>
+  position === null || position === undefined || Number(position) < 0 ? null : Number(position);
 
 /** @param {number} fd @param {Uint8Array} bytes @param {unknown} [position] */
 function write(fd, bytes, position) {
@@ -163,7 +165,13 @@ const calls = {
     if (typeof data === "string") return write(fd, toBytes(data, rest[1]), rest[0]);
     const [offset, length, position] =
       typeof rest[0] === "object" && rest[0] ? [rest[0].offset, rest[0].length, rest[0].position] : rest;
-    return write(fd, bytesOf(data).subarray(offset ?? 0).subarray(0, length ?? undefined), position);
+    return write(
+      fd,
+      bytesOf(data)
+        .subarray(offset ?? 0)
+        .subarray(0, length ?? undefined),
+      position,
+    );
   },
   readFile(file, options) {
     const { encoding, flag = "r" } = optionsOf(options);
@@ -251,7 +259,8 @@ for (const [name, call] of Object.entries(calls)) {
   fs[`${name}Sync`] = call;
   fs[name] = (/** @type {any[]} */ ...values) => {
     const callback = values.pop();
-    if (typeof callback !== "function") throw coded(TypeError, "ERR_INVALID_ARG_TYPE", "The callback must be a function");
+    if (typeof callback !== "function")
+      throw coded(TypeError, "ERR_INVALID_ARG_TYPE", "The callback must be a function");
     try {
       const result = call(...values);
       timers.setImmediate(callback, null, result, ...(name === "read" || name === "write" ? [values[1]] : []));

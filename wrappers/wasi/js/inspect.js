@@ -49,7 +49,11 @@ function show(value, depth, ancestors) {
   }
   const name = Object.getPrototypeOf(value) ? `${value.constructor?.name ?? "Object"}` : "[Object: null prototype]";
   const isList = Array.isArray(value) || (ArrayBuffer.isView(value) && !(value instanceof DataView));
-  const size = isList ? /** @type {any} */ (value).length : value instanceof Map || value instanceof Set ? value.size : -1;
+  const size = isList
+    ? /** @type {any} */ (value).length
+    : value instanceof Map || value instanceof Set
+      ? value.size
+      : -1;
   const whole = showWhole(value);
   const keys = isList ? [] : Reflect.ownKeys(value).filter((key) => ({}).propertyIsEnumerable.call(value, key));
   if (value instanceof Error && "cause" in value && !keys.includes("cause")) keys.push("cause");

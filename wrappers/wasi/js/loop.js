@@ -25,7 +25,8 @@ class Timeout {
 
   /** @param {unknown} callback @param {unknown[]} values @param {number} delay @param {boolean} repeats */
   constructor(callback, values, delay, repeats) {
-    if (typeof callback !== "function") throw coded(TypeError, "ERR_INVALID_ARG_TYPE", "The callback must be a function");
+    if (typeof callback !== "function")
+      throw coded(TypeError, "ERR_INVALID_ARG_TYPE", "The callback must be a function");
     this.run = () => callback.apply(this, values);
     this.delay = delay;
     this.repeats = repeats;

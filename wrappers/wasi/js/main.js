@@ -111,7 +111,12 @@ const operations = {
   start() {
     const settings = JSON.parse(natives.exchange("run", ""));
     Object.assign(process.env, settings.env);
-    const handler = new WasiHandler(natives.exchange("source", ""), settings.filename, createEngine(settings), platform);
+    const handler = new WasiHandler(
+      natives.exchange("source", ""),
+      settings.filename,
+      createEngine(settings),
+      platform,
+    );
     if (settings.script) runScript(handler);
     else runCall(handler, settings);
   },

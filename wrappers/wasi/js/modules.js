@@ -17,7 +17,12 @@ const BUILTIN = "node:";
 /** CommonJS modules by path. @type {Record<string, any>} */
 const cache = Object.create(null);
 /** The handler's own source goes by its `filename`, which need not be where it imports from. */
-const entry = { filename: "", location: "", isScript: false, moduleSource: /** @type {string | undefined} */ (undefined) };
+const entry = {
+  filename: "",
+  location: "",
+  isScript: false,
+  moduleSource: /** @type {string | undefined} */ (undefined),
+};
 let checking = false;
 
 /** @param {string} code @param {string} filename */
@@ -54,7 +59,9 @@ function loadFile(file) {
   if (file.endsWith(".node")) throw unsupported(`The native module ${file}`);
   const module = createModule(file);
   const code = withoutHashbang(readSource(file));
-  const body = file.endsWith(".json") ? () => Object.assign(module, { exports: JSON.parse(code) }) : compileIfCommonJs(file, code);
+  const body = file.endsWith(".json")
+    ? () => Object.assign(module, { exports: JSON.parse(code) })
+    : compileIfCommonJs(file, code);
   if (!body) return undefined;
   cache[file] = module;
   try {
@@ -82,7 +89,8 @@ function createRequire(location) {
 }
 
 const moduleApi = {
-  createRequire: (/** @type {unknown} */ from) => createRequire(/^file:/.test(`${from}`) ? fileURLToPath(from) : `${from}`),
+  createRequire: (/** @type {unknown} */ from) =>
+    createRequire(/^file:/.test(`${from}`) ? fileURLToPath(from) : `${from}`),
 };
 modules.set("module", lacking(moduleApi, "module.", "register"));
 
@@ -110,10 +118,13 @@ function withImportMeta(code, location) {
 /** The source of the ES module with a name from `resolve`. @param {string} name */
 function load(name) {
   if (name === NOTHING) return "export {};";
-  if (name === entry.filename && entry.moduleSource !== undefined) return withImportMeta(entry.moduleSource, entry.location);
+  if (name === entry.filename && entry.moduleSource !== undefined)
+    return withImportMeta(entry.moduleSource, entry.location);
   if (!name.startsWith(BUILTIN) && !loadFile(name)) return withImportMeta(withoutHashbang(readSource(name)), name);
   const value = exportsOf(name) ?? {};
-  const all = name.startsWith(BUILTIN) ? Object.getOwnPropertyNames(value) : Object.keys(name.endsWith(".json") ? {} : value);
+  const all = name.startsWith(BUILTIN)
+    ? Object.getOwnPropertyNames(value)
+    : Object.keys(name.endsWith(".json") ? {} : value);
   const keys = all.filter((key) => key !== "default").map((key) => stringify(key));
   const named = keys.map((key, at) => `const m${at} = all[${key}]; export {m${at} as ${key}};`);
   return `const all = __handlerDispatch("exportsOf", ${stringify(name)}); export default all; ${named.join(" ")}`;

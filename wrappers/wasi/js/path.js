@@ -56,7 +56,13 @@ function parse(text) {
   const base = trimmed.slice(slash + 1);
   const dot = base === ".." ? -1 : base.lastIndexOf(".");
   const ext = dot > 0 ? base.slice(dot) : "";
-  return { root, dir: slash > 0 ? trimmed.slice(0, slash) : root, base, ext, name: base.slice(0, base.length - ext.length) };
+  return {
+    root,
+    dir: slash > 0 ? trimmed.slice(0, slash) : root,
+    base,
+    ext,
+    name: base.slice(0, base.length - ext.length),
+  };
 }
 
 /** @param {Partial<ReturnType<typeof parse>>} parts */

@@ -17,7 +17,8 @@ const isFile = (file) => statSync(file, { throwIfNoEntry: false })?.isFile() ?? 
 const readSource = (file) => readFileSync(file, "utf8").replace(/^\ufeff/, "");
 
 /** @param {string} folder */
-const manifestOf = (folder) => (isFile(`${folder}/package.json`) ? JSON.parse(readSource(`${folder}/package.json`)) : {});
+const manifestOf = (folder) =>
+  isFile(`${folder}/package.json`) ? JSON.parse(readSource(`${folder}/package.json`)) : {};
 
 /** @param {string} folder @returns {string[]} */
 const ancestors = (folder) => (folder === "/" ? [folder] : [folder, ...ancestors(path.dirname(folder))]);
@@ -26,7 +27,9 @@ const ancestors = (folder) => (folder === "/" ? [folder] : [folder, ...ancestors
 function findFile(base) {
   const withExtension = (/** @type {string} */ stem) => EXTENSIONS.map((extension) => stem + extension).find(isFile);
   const inMain = (/** @type {unknown} */ main) =>
-    typeof main === "string" ? (withExtension(path.join(base, main)) ?? withExtension(`${base}/${main}/index`)) : undefined;
+    typeof main === "string"
+      ? (withExtension(path.join(base, main)) ?? withExtension(`${base}/${main}/index`))
+      : undefined;
   return withExtension(base) ?? inMain(manifestOf(base).main) ?? withExtension(`${base}/index`);
 }
 
@@ -83,7 +86,11 @@ function find(specifier, folder, how) {
 function resolveFile(specifier, importer, how) {
   const found = find(specifier, path.dirname(importer), how);
   if (found) return realpathSync(found);
-  throw coded(Error, how === "import" ? "ERR_MODULE_NOT_FOUND" : "MODULE_NOT_FOUND", `Cannot find module '${specifier}'`);
+  throw coded(
+    Error,
+    how === "import" ? "ERR_MODULE_NOT_FOUND" : "MODULE_NOT_FOUND",
+    `Cannot find module '${specifier}'`,
+  );
 }
 
 module.exports = { readSource, resolveFile };

@@ -18,7 +18,9 @@ function decodeField(text) {
 /** @param {string} text */
 function encodeField(text) {
   const escaped = (/** @type {string} */ mark) => `%${mark.charCodeAt(0).toString(16).toUpperCase()}`;
-  return encodeURIComponent(text).replace(/[!'()~]/g, escaped).replaceAll("%20", "+");
+  return encodeURIComponent(text)
+    .replace(/[!'()~]/g, escaped)
+    .replaceAll("%20", "+");
 }
 
 /** @param {string} query @returns {string[][]} */

@@ -12,9 +12,7 @@ from importlib.util import spec_from_file_location
 from types import ModuleType
 
 # These need a screen, a terminal or another process.
-_LEFT_OUT = frozenset(
-    ("_pyrepl", "antigravity", "curses", "ensurepip", "idlelib", "pydoc_data", "tkinter", "turtle", "turtledemo", "venv")
-)
+_LEFT_OUT = frozenset(("antigravity", "curses", "ensurepip", "idlelib", "tkinter", "turtle", "turtledemo", "venv"))
 
 
 class Library(SourceLoader):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import io
+import locale
 import os
 import sys
 import time
@@ -21,11 +22,11 @@ _PRELOADED = """
 _handler_convert _handler_errors _strptime argparse array ast asyncio base64 bisect calendar cmath collections
 concurrent.futures configparser contextlib contextvars copy csv dataclasses datetime decimal difflib email.message
 email.parser email.policy email.utils encodings.ascii encodings.cp1252 encodings.idna encodings.latin_1
-encodings.unicode_escape encodings.utf_16 encodings.utf_8_sig enum fnmatch fractions functools glob graphlib gzip hashlib
-heapq hmac html html.parser http importlib.metadata importlib.resources inspect ipaddress itertools json linecache locale
-logging math mimetypes numbers operator pathlib pickle pkgutil platform pprint queue random re secrets shlex shutil sqlite3
-statistics string struct tarfile tempfile textwrap tokenize tomllib traceback typing unicodedata urllib.parse urllib.request uuid
-warnings weakref xml.etree.ElementTree zipfile zoneinfo
+encodings.unicode_escape encodings.utf_16 encodings.utf_8_sig enum fnmatch fractions functools glob graphlib gzip
+hashlib heapq hmac html html.parser http importlib.metadata importlib.resources inspect ipaddress itertools json
+linecache locale logging math mimetypes numbers operator pathlib pickle pkgutil platform pprint queue random re secrets
+shlex shutil sqlite3 statistics string struct tarfile tempfile textwrap tokenize tomllib traceback typing unicodedata
+urllib.parse urllib.request uuid warnings weakref xml.etree.ElementTree zipfile zoneinfo
 """
 _ZONE_FOLDER = "/usr/share/zoneinfo"
 _REHEARSAL = b"def handler(input, context):\n    return {'a': [x * 2 for x in input['a']], 'b': f'{input[\"b\"]}!'}\n"
@@ -33,6 +34,7 @@ _REHEARSAL = b"def handler(input, context):\n    return {'a': [x * 2 for x in in
 # The component's glue provides these.
 _exchange: Callable[[str, bytes], bytes] = vars(sys).pop("_exchange")
 _set_cwd: Callable[[bytes], None] = vars(sys).pop("_set_cwd")
+_libc_set_locale: Callable[[int, str | None], str] = vars(locale)["_setlocale"]
 _library = Library(os.path.dirname(__file__))
 _always_loaded = frozenset(sys.modules)
 
@@ -63,6 +65,13 @@ def _exit(status: int) -> NoReturn:
     raise AssertionError("the host ends the call")
 
 
+def _set_locale(category: int, name: str | None = None) -> str:
+    """The C library accepts any name, and then formats as the C locale does."""
+    if name and name.partition(".")[0] not in ("C", "POSIX"):
+        raise locale.Error("unsupported locale setting")
+    return _libc_set_locale(category, name)
+
+
 def _call_host(request: bytes) -> bytes:
     return _exchange("call", request)
 
@@ -74,6 +83,7 @@ def boot() -> None:
         log = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
         vars(sys).update({tag: log, f"__{tag}__": log})
     vars(os)["_exit"] = _exit
+    vars(locale)["_setlocale"] = _set_locale
     # The emulated processor clock would count from the boot. The steady one starts with the call.
     vars(time).update(process_time=time.monotonic, process_time_ns=time.monotonic_ns)
     for name in _PRELOADED.split():

@@ -11,57 +11,11 @@ pub(super) const CACHE_HINT: &str =
 const TRAPPED: i32 = 128 + 6;
 
 /// The parts of Python's standard library that its WASI build lacks.
-const NATIVE_MODULES: &[&str] = &[
-    "_bz2",
-    "_ctypes",
-    "_curses",
-    "_dbm",
-    "_gdbm",
-    "_hashlib",
-    "_interpreters",
-    "_lzma",
-    "_multiprocessing",
-    "_posixshmem",
-    "_posixsubprocess",
-    "_ssl",
-    "_zstd",
-    "curses",
-    "ensurepip",
-    "fcntl",
-    "grp",
-    "mmap",
-    "pwd",
-    "readline",
-    "resource",
-    "syslog",
-    "termios",
-    "tkinter",
-    "turtle",
-    "venv",
-];
-const PROCESS_CALLS: &[&str] = &[
-    "chown",
-    "execv",
-    "fork",
-    "getegid",
-    "geteuid",
-    "getgid",
-    "getppid",
-    "getuid",
-    "kill",
-    "mkfifo",
-    "pipe",
-    "popen",
-    "posix_spawn",
-    "system",
-    "umask",
-    "wait",
-    "waitpid",
-    "alarm",
-    "setitimer",
-    "SIGALRM",
-    "tzset",
-];
+const NATIVE_MODULES: &str = "_bz2 _ctypes _curses _dbm _gdbm _hashlib _interpreters _lzma _multiprocessing \
+    _posixshmem _posixsubprocess _ssl _zstd curses ensurepip fcntl grp mmap pwd readline \
+    resource syslog termios tkinter turtle venv";
+const NATIVE_NAMES: &str = "chown execv fork getegid geteuid getgid getppid getuid kill mkfifo pipe popen \
+    posix_spawn system umask wait waitpid alarm setitimer SIGALRM tzset pbkdf2_hmac scrypt";
 
 pub(super) fn unprepared_error(error: handler_wasi::Error) -> Error {
     match error {
@@ -122,21 +76,27 @@ fn explain(failure: &[u8], job: &Job) -> Error {
     {
         error.hint = Some(format!("the WASI runtime has no {lacking}; use --runtime process"));
     }
+    let is_missing =
+        error.message.starts_with("No module named '") || error.message.starts_with("Cannot find module '");
+    if is_missing && error.hint.is_none() && job.request.language != Language::Wasm {
+        error.hint = Some("the WASI runtime sees none of this machine's packages; use --runtime process".into());
+    }
     error
 }
 
 fn lacking_in_python(error: &Error) -> Option<String> {
     let message = error.message.as_str();
     let quoted = |start: &str| message.strip_prefix(start)?.split('\'').next();
+    let listed = |list: &str, name: &str| list.split(' ').any(|entry| entry == name);
     let lacking = match error.type_name.as_deref()? {
         "ModuleNotFoundError" => {
-            let module = quoted("No module named '").filter(|module| NATIVE_MODULES.contains(module))?;
+            let module = quoted("No module named '").filter(|module| listed(NATIVE_MODULES, module))?;
             return Some(format!("`{}` module", module.trim_start_matches('_')));
         }
         "AttributeError" => {
-            let mut of_module = ["os", "signal", "time"].into_iter();
+            let mut of_module = ["hashlib", "os", "signal", "time"].into_iter();
             let name = of_module.find_map(|module| quoted(&format!("module '{module}' has no attribute '")))?;
-            return PROCESS_CALLS.contains(&name).then(|| format!("`{name}`"));
+            return listed(NATIVE_NAMES, name).then(|| format!("`{name}`"));
         }
         _ if message.contains("wasi does not support processes") => "subprocesses",
         _ if message.contains("wasi does not support the network") => "network",
