@@ -5,8 +5,8 @@ mod node;
 mod python;
 mod wasi;
 
-pub use node::{JS_SHARED, NODE_ARGS, NODE_FILES, node_standalone};
-pub use python::{PYTHON_FILES, PYTHON_SHARED, python_standalone};
+pub use node::{JS_SHARED, NODE_ARGS, NODE_FILES, NODE_PROBE, node_standalone};
+pub use python::{PYTHON_FILES, PYTHON_PROBE, PYTHON_SHARED, python_standalone};
 pub use wasi::{WASI_JS_BOOT, WASI_PYTHON_BOOT, WASI_PYTHON_FILES};
 
 /// One file of a wrapper.

@@ -55,6 +55,9 @@ pub const JS_SHARED: &str = bundle!("values.js", "load.js", "errors.js", "call.j
 /// What a Node process runs: `node NODE_ARGS main.cjs [--warm]`.
 pub const NODE_FILES: &[File] = &[File { name: "main.cjs", text: program!("main.js") }];
 
+/// The program that describes an interpreter.
+pub const NODE_PROBE: File = File { name: "probe.js", text: include_str!("../node/probe.js") };
+
 /// Node's flags. This one lets a source with no file load as an ES module.
 pub const NODE_ARGS: &[&str] = &["--experimental-vm-modules"];
 

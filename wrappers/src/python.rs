@@ -12,8 +12,12 @@ macro_rules! embed {
 pub const PYTHON_SHARED: &[File] = &[VALUES, CONVERT, LOAD, CALL, ERRORS, SCRIPT];
 
 /// The modules of a Python process, which go in one folder. `_handler_main` is the entry point.
-pub const PYTHON_FILES: &[File] = &[VALUES, CONVERT, LOAD, CALL, ERRORS, SCRIPT, POOLS, MAIN];
+pub const PYTHON_FILES: &[File] = &[VALUES, CONVERT, LOAD, CALL, ERRORS, SCRIPT, POOLS, MAIN, PARENT];
 
+/// The program that describes an interpreter and compiles [`PYTHON_FILES`] for it.
+pub const PYTHON_PROBE: File = embed!("probe.py");
+
+const PARENT: File = embed!("_handler_parent.py");
 const VALUES: File = embed!("_handler_values.py");
 const CONVERT: File = embed!("_handler_convert.py");
 const LOAD: File = embed!("_handler_load.py");

@@ -1,6 +1,7 @@
 //! Sets up a [`Host`].
 
 use std::fmt::Display;
+use std::net::{IpAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +22,7 @@ pub struct Progress {
     pub done: bool,
 }
 
+pub(crate) type Resolver = Arc<dyn Fn(&str) -> Vec<IpAddr> + Send + Sync>;
 type ProgressListener = Arc<dyn Fn(&Progress) + Send + Sync>;
 
 /// What a host was built with.
@@ -39,6 +41,7 @@ pub(crate) struct Settings {
     pub(crate) refusal: Option<String>,
     pub(crate) functions: Functions,
     pub(crate) landlock_abi: Option<u32>,
+    pub(crate) resolver: Resolver,
     progress: Option<ProgressListener>,
 }
 
@@ -82,6 +85,9 @@ impl Default for HostBuilder {
                 refusal: None,
                 functions: Functions::default(),
                 landlock_abi: None,
+                resolver: Arc::new(|name| {
+                    (name, 0).to_socket_addrs().into_iter().flatten().map(|found| found.ip()).collect()
+                }),
                 progress: None,
             },
         }
@@ -178,6 +184,13 @@ impl HostBuilder {
         F: Future<Output = Result<O, E>> + Send + 'static,
     {
         self.settings.functions.register(name.into(), function);
+        self
+    }
+
+    /// Sets how the names that calls with host grants look up become addresses. It may block, and gives none for an
+    /// unknown name. The default is the system's resolver.
+    pub fn resolver(mut self, resolver: impl Fn(&str) -> Vec<IpAddr> + Send + Sync + 'static) -> Self {
+        self.settings.resolver = Arc::new(resolver);
         self
     }
 

@@ -89,6 +89,11 @@ fn for_network(address: Option<&str>, surely_network: bool, job: &Job) -> Option
     })
 }
 
+pub(crate) fn for_refused_hosts(hosts: &[String]) -> String {
+    let flags: Vec<_> = hosts.iter().map(|host| format!("--net {}", quote(host))).collect();
+    format!("the call tried to reach what it was not granted; allow that with {}", flags.join(" "))
+}
+
 pub(crate) fn for_missing_module(module: &str, job: &Job) -> Option<String> {
     let folder = job.request.path.as_deref()?.parent()?;
     let stem = module.trim_start_matches("./").split(['.', '/']).next()?;

@@ -134,9 +134,7 @@ impl Job {
     }
 
     pub(crate) fn memory_error(&self) -> Error {
-        let limit = size(self.policy.limits.memory);
-        Error::new(ErrorKind::MemoryLimit, format!("the call used more than its {limit} of memory"))
-            .with_hint("allow more with --memory")
+        memory_error(&self.policy.limits)
     }
 
     /// The ending of a process or guest that exited with no result. `failure` is a script's `error` frame.
@@ -178,6 +176,11 @@ impl Job {
         })
         .to_string()
     }
+}
+
+pub(crate) fn memory_error(limits: &crate::Limits) -> Error {
+    Error::new(ErrorKind::MemoryLimit, format!("the call used more than its {} of memory", size(limits.memory)))
+        .with_hint("allow more with --memory")
 }
 
 pub(crate) fn cancelled() -> Error {

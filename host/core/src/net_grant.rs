@@ -57,7 +57,7 @@ pub(crate) fn is_localhost(name: &str) -> bool {
     name == "localhost" || is_beneath(name, "localhost")
 }
 
-fn is_beneath(name: &str, parent: &str) -> bool {
+pub(crate) fn is_beneath(name: &str, parent: &str) -> bool {
     name.strip_suffix(parent).is_some_and(|rest| rest.ends_with('.'))
 }
 

@@ -1,7 +1,32 @@
 //! Starts a confined process tree, watches it and kills it. It knows no language.
 //!
+//! A [`Sandbox`] is a set of grants with its own supervisor. Each [`Tree`] spawned in it has its own scratch
+//! space and cannot reach the others.
+//!
 //! This crate is internal to `handler`: its API may change in any release.
 
+mod broker;
+mod error;
+mod filter;
+mod layout;
 mod paths;
+mod plan;
+#[path = "../supervisor/protocol.rs"]
+mod protocol;
+mod sandbox;
+mod socket;
+mod spec;
+mod sys;
+mod tree;
 
+pub use broker::Gate;
+pub use error::{Error, ErrorKind};
 pub use paths::{create_dir_without_links, name_within_scratch, open_without_links, random_bytes, scratch_root};
+pub use sandbox::{Closer, Command, Leader, Sandbox};
+pub use spec::{Grant, Layers, Network, Spec};
+pub use sys::{async_fd, landlock_abi, owned_async_fd};
+pub use tree::{Caps, End, Event, Tree, Usage};
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

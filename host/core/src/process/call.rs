@@ -1,0 +1,260 @@
+//! One call in one worker, from handing in its files to wording its end.
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cap_std::fs::Dir;
+use handler_sandbox::{self as sandbox, Caps, End, Event, Network, Tree, Usage};
+use rustix::fs::OFlags;
+
+use super::exchange::{Exchange, Stop};
+use super::gate::Gate;
+use super::pool::Pool;
+use super::worker::{State, Worker};
+use super::{blocking, confine};
+use crate::builder::Settings;
+use crate::files::{self, Collection, HandedIn};
+use crate::frame::{self, Tag};
+use crate::job::{Ending, Job};
+use crate::{Error, ErrorKind, Limits, hints};
+
+/// How long to wait for a supervisor, which answers at once unless a process is stuck in the kernel.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub(super) struct Served {
+    pub(super) ending: Ending,
+    /// Whether the worker lives, and may serve a further call with the same `reuse` key.
+    pub(super) reusable: bool,
+    pub(super) lost_supervisor: bool,
+}
+
+impl From<Error> for Served {
+    fn from(error: Error) -> Self {
+        Self { ending: error.into(), reusable: false, lost_supervisor: false }
+    }
+}
+
+/// Fails if the worker never started, and then none of the call's code has run.
+pub(super) async fn serve(
+    worker: &mut Worker,
+    pool: &Pool,
+    job: &Job,
+    settings: &Settings,
+) -> Result<Served, sandbox::Error> {
+    if pool.recipe.confinement.network == Network::Gated && worker.state.gate.is_none() {
+        let gate = Arc::new(Gate::new(job.policy.grants.net.clone(), settings.resolver.clone()));
+        worker.tree.set_gate(gate.clone());
+        worker.state.gate = Some(gate);
+    }
+    let exchange = match Exchange::new(worker, job) {
+        Ok(exchange) => exchange,
+        Err(why) => return Ok(Error::internal(format!("cannot watch the call: {why}")).into()),
+    };
+    let [work, ..] = worker.tree.folders();
+    let mut call = Call { exchange, tree: &worker.tree, job, work, usage: None, is_dead: false };
+    let mut served = call.run(&worker.state, pool.recipe.confinement.writes_outside()).await?;
+    let (usage, started) = (call.usage, call.exchange.events.started);
+    drop(call);
+
+    let ending = &mut served.ending;
+    ending.cpu = usage.map(|usage| usage.cpu.saturating_sub(worker.state.charged));
+    ending.peak_memory = usage.map(|usage| usage.peak_memory).filter(|bytes| *bytes > 0);
+    ending.refused_hosts = worker.state.gate.as_ref().map(|gate| gate.take_refused()).unwrap_or_default();
+    if let (Err(error), false) = (&mut ending.result, ending.refused_hosts.is_empty()) {
+        error.hint = Some(hints::for_refused_hosts(&ending.refused_hosts));
+    }
+    (worker.state.started, worker.state.loaded) = (started, true);
+    worker.state.charged = usage.unwrap_or_default().cpu;
+    Ok(served)
+}
+
+struct Call<'a> {
+    exchange: Exchange<'a>,
+    tree: &'a Tree,
+    job: &'a Job,
+    work: PathBuf,
+    usage: Option<Usage>,
+    is_dead: bool,
+}
+
+impl Call<'_> {
+    async fn run(&mut self, state: &State, writes_outside: bool) -> Result<Served, sandbox::Error> {
+        let (job, request) = (self.job, &self.job.request);
+        let mut handed_in = HandedIn::new();
+        if !request.files.is_empty() {
+            match job.bounded(self.hand_in()).await {
+                Ok(Ok(Ok(files))) => handed_in = files,
+                Ok(Err(never_started)) => return Err(never_started),
+                Ok(Ok(Err(error))) | Err(error) => return Ok(error.into()),
+            }
+        }
+        self.send(state);
+        let stop = self.exchange.run().await;
+        let answered = matches!(stop, Stop::Answered(_));
+        let mut reusable =
+            request.reuse.is_some() && matches!(&stop, Stop::Answered(frame) if frame.tag == Tag::Result);
+        match &stop {
+            Stop::Answered(_) if reusable => self.tree.measure(),
+            Stop::Answered(_) => self.tree.finish(),
+            Stop::Fault(_) => self.tree.kill(),
+            Stop::Tree(_) => {}
+        }
+        let mut ending = self.word(stop)?;
+        let mut has_files = has_entries(&self.work);
+        reusable &= ending.result.is_ok() && !has_files && !job.policy.keep;
+        // A clean result need not wait for the kill, unless what still runs could change files that the caller reads.
+        let until_dead = !reusable && (!answered || has_files || writes_outside || job.policy.keep);
+        if let Some(limit) = self.settle(until_dead).await.filter(|_| answered) {
+            ending = limit_ending(limit, job);
+        }
+        self.exchange.drain_logs();
+        has_files |= until_dead && has_entries(&self.work);
+        if has_files {
+            let (work, collection) = (self.work.clone(), Collection::new(request, job.policy.limits, handed_in));
+            match blocking(move || collection.collect(&open(&work)?)).await {
+                Ok(files) => ending.files = files,
+                Err(error) => ending.fail(error),
+            }
+        }
+        ending.kept = job.policy.keep.then(|| self.tree.keep().ok()).flatten();
+        let lost_supervisor = self.exchange.events.started && self.usage.is_none();
+        Ok(Served { ending, reusable: reusable && !self.is_dead && !lost_supervisor, lost_supervisor })
+    }
+
+    async fn hand_in(&mut self) -> Result<Result<HandedIn, Error>, sandbox::Error> {
+        while !self.exchange.events.started {
+            if let Event::Failed(error) = self.exchange.events.next().await {
+                return Err(error);
+            }
+        }
+        let (work, files) = (self.work.clone(), self.job.request.files.clone());
+        Ok(blocking(move || files::hand_in(&files, &open(&work)?)).await)
+    }
+
+    fn send(&mut self, state: &State) {
+        let (job, channel) = (self.job, &mut self.exchange.channel);
+        if !state.loaded {
+            channel.queue("source", &job.request.source[..]);
+        }
+        channel.queue("input", job.request.input_text().as_bytes());
+        // In a workspace, this is the only way to the files that were handed in or are to come out.
+        let work = self.work.to_string_lossy();
+        let scratch = job.granted.workspace.as_ref().map(|_| ("HANDLER_SCRATCH", &*work));
+        channel.queue("run", job.run_frame(scratch).into_bytes());
+        channel.flush();
+        // A little after the host's own deadline, which is the one that words the error.
+        self.tree.watch(caps(&job.policy.limits, Some(job.time_left() + Duration::from_millis(20))));
+    }
+
+    fn word(&mut self, stop: Stop) -> Result<Ending, sandbox::Error> {
+        let job = self.job;
+        Ok(match stop {
+            Stop::Answered(frame) if frame.tag == Tag::Result => Ending::answered(frame::result(frame.payload, job)),
+            Stop::Answered(frame) => Ending::answered(Err(frame::error(&frame.payload, job))),
+            Stop::Fault(error) => error.into(),
+            Stop::Tree(Event::Failed(error)) if !self.exchange.events.started => return Err(error),
+            Stop::Tree(Event::Failed(error)) => {
+                self.is_dead = true;
+                confine::explain(error).into()
+            }
+            Stop::Tree(Event::Ended(end, usage)) => {
+                (self.usage, self.is_dead) = (Some(usage), true);
+                let End::Exited(status) = end else { return Ok(limit_ending(end, job)) };
+                let (code, mut how) = describe_exit(status);
+                if let Some(torn) = self.exchange.channel.decoder.torn() {
+                    how = format!("{how} ({torn})");
+                }
+                let failure = self.exchange.script_error.take().map(|frame| frame::error(&frame.payload, job));
+                Ending { exit_code: code, ..job.exited(code.unwrap_or(1), &how, failure) }
+            }
+            Stop::Tree(event) => Error::internal(format!("the supervisor said {event:?} out of turn")).into(),
+        })
+    }
+
+    /// Waits for the tree's figures, or for its death. Gives the limit that it had passed, if any.
+    async fn settle(&mut self, until_dead: bool) -> Option<End> {
+        if self.is_dead {
+            return None;
+        }
+        // A supervisor that still waits for a slow parent reads no orders, and has nothing to kill.
+        if !self.exchange.events.started && !matches!(self.exchange.events.now(), Some(Event::Started)) {
+            return None;
+        }
+        let wait = async {
+            loop {
+                match self.exchange.events.next().await {
+                    Event::Started => {}
+                    Event::Measured(usage) => {
+                        self.usage = Some(usage);
+                        if !until_dead {
+                            return None;
+                        }
+                        self.tree.kill();
+                    }
+                    Event::Ended(end, usage) => {
+                        (self.usage, self.is_dead) = (Some(usage), true);
+                        return matches!(end, End::Memory | End::Tasks | End::Scratch).then_some(end);
+                    }
+                    Event::Failed(_) => {
+                        self.is_dead = true;
+                        return None;
+                    }
+                }
+            }
+        };
+        tokio::time::timeout(PATIENCE, wait).await.ok().flatten()
+    }
+}
+
+pub(super) fn caps(limits: &Limits, timeout: Option<Duration>) -> Caps {
+    Caps { memory: limits.memory, tasks: limits.processes.into(), scratch: limits.scratch, timeout }
+}
+
+/// The exit code, with 128 added to a signal, and the exit in words.
+pub(super) fn describe_exit(status: Option<ExitStatus>) -> (Option<i32>, String) {
+    match status.map(|status| (status.code(), status.signal())) {
+        Some((Some(code), _)) => (Some(code), format!("exited with code {code}")),
+        Some((_, Some(signal))) => (Some(128 + signal), format!("was killed by signal {signal}")),
+        _ => (None, "exited".into()),
+    }
+}
+
+/// The error for a tree that its supervisor ended, unless the reason was time.
+pub(super) fn limit_error(end: End, limits: &Limits) -> Error {
+    match end {
+        End::Memory => crate::job::memory_error(limits),
+        End::Scratch => files::scratch_error(limits.scratch),
+        End::Tasks => Error::new(
+            ErrorKind::Exited,
+            format!("the call had more than its {} processes and threads", limits.processes),
+        )
+        .with_type("ProcessLimit")
+        .with_hint("raise the max_processes setting"),
+        End::Exited(_) | End::Killed | End::Timeout => crate::job::cancelled(),
+    }
+}
+
+fn limit_ending(end: End, job: &Job) -> Ending {
+    if end == End::Timeout { job.timeout_error() } else { limit_error(end, &job.policy.limits) }.into()
+}
+
+fn has_entries(folder: &Path) -> bool {
+    match std::fs::read_dir(folder) {
+        Ok(mut entries) => entries.next().is_some(),
+        Err(why) => why.kind() == std::io::ErrorKind::PermissionDenied,
+    }
+}
+
+/// Opens the working directory, which the handler may have made unreadable or replaced with a link.
+fn open(work: &Path) -> Result<Dir, Error> {
+    let open = || {
+        let held = sandbox::open_without_links(work, OFlags::PATH | OFlags::DIRECTORY)?;
+        let name = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&held));
+        rustix::fs::chmod(name, rustix::fs::Mode::RWXU)?;
+        std::io::Result::Ok(Dir::from(held))
+    };
+    open().map_err(|why| Error::new(ErrorKind::InvalidOutput, format!("cannot open the call's scratch folder: {why}")))
+}

@@ -1,0 +1,96 @@
+//! The process runtime's prerequisites. Each is tried the way a call meets it, so the two cannot disagree.
+
+use handler_sandbox::{Layers, Sandbox, Spec};
+
+use super::confine::{self, Confinement, Confiner, Needs};
+use super::{ProcessRuntime, blocking};
+use crate::granted::Granted;
+use crate::{Check, Error, Host, Language, Policy, Protection, Request, SandboxMode};
+
+impl ProcessRuntime {
+    /// The checks named `temp_dir`, each language and `sandbox`, and the protections on offer.
+    pub(crate) async fn check(
+        &self,
+        host: &Host,
+        languages: &[Language],
+        policy: &Policy,
+    ) -> (Vec<Check>, Vec<Protection>) {
+        let (pools, own_policy) = (self.pools.clone(), policy.clone());
+        let found = blocking(move || {
+            let temp_dir = check_temp_dir(&pools.confiner);
+            Ok((check_sandbox(&pools.confiner, &own_policy, temp_dir.is_ok()), temp_dir))
+        });
+        let (sandbox, temp_dir) = found.await.unwrap_or_else(|error| (Err(error.clone()), Err(error)));
+        let can_call = temp_dir.is_ok() && sandbox.is_ok() && host.check_execution().is_ok();
+        let mut checks = vec![Check::new("temp_dir", temp_dir)];
+        for language in languages {
+            checks.push(Check::new(language.as_str(), self.check_language(host, *language, policy, can_call).await));
+        }
+        let protections = sandbox.as_ref().map(|(_, protections)| protections.clone()).unwrap_or_default();
+        checks.push(Check::new("sandbox", sandbox.map(|(detail, _)| detail)));
+        (checks, protections)
+    }
+
+    async fn check_language(
+        &self,
+        host: &Host,
+        language: Language,
+        policy: &Policy,
+        can_call: bool,
+    ) -> Result<String, Error> {
+        let interpreter = self.interpreter(language).await?;
+        let found = format!("{} at {}", interpreter.version, interpreter.program.display());
+        if can_call {
+            let source = if language == Language::Python {
+                "def handler(input): return input"
+            } else {
+                "const handler = (x) => x"
+            };
+            let outcome =
+                host.run(Request::new(language, source).policy(Policy { keep: false, ..policy.clone() })).await;
+            if let Some(error) = outcome.error {
+                let message = format!("{found} fails a trivial call: {error}\n{}", outcome.stderr);
+                return Err(Error { message: message.trim_end().into(), type_name: None, ..error });
+            }
+        }
+        Ok(found)
+    }
+}
+
+fn check_temp_dir(confiner: &Confiner) -> Result<String, Error> {
+    let temp_dir = &confiner.settings.places.temp;
+    confiner
+        .adopt(Sandbox::start(Spec { temp_dir: temp_dir.clone(), ..Spec::default() }).map_err(confine::explain)?)?;
+    let no_exec =
+        rustix::fs::statvfs(temp_dir).is_ok_and(|mount| mount.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC));
+    let caveat = if no_exec { ", but mounted noexec, so programs in a scratch folder cannot run" } else { "" };
+    Ok(format!("{} is writable{caveat}", temp_dir.display()))
+}
+
+fn check_sandbox(confiner: &Confiner, policy: &Policy, can_try: bool) -> Result<(String, Vec<Protection>), Error> {
+    let layers = if can_try {
+        confiner.start_and_try(&Confinement::new(policy, Granted::resolve(policy)?), &Needs::default())?.layers()
+    } else {
+        // Only a try shows whether namespaces work, and that takes a scratch folder.
+        Layers { namespaces: false, ..confiner.layers(policy.sandbox)? }
+    };
+    if policy.sandbox == SandboxMode::Off {
+        return Ok(("off: calls are not confined".into(), confine::protections(layers, policy)?));
+    }
+    let landlock = match (layers.landlock_abi, confiner.landlock_abi()) {
+        (0, Ok(_)) => "Landlock is not asked for".into(),
+        (0, Err(why)) => format!("no Landlock ({why})"),
+        (abi, _) => format!("Landlock ABI {abi}"),
+    };
+    let namespaces = match (layers.namespaces, policy.sandbox, confiner.why_no_namespaces()) {
+        (true, ..) => "namespaces".into(),
+        (_, SandboxMode::Landlock, _) => "namespaces are not asked for".into(),
+        (_, _, Some(why)) => format!("no namespaces ({why})"),
+        (_, _, None) => "namespaces cannot be tried without a temp dir".into(),
+    };
+    let detail = format!("{landlock}; {namespaces}");
+    if !layers.confine() {
+        return Err(Error::unavailable(detail).with_hint("fix the temp dir, then check again"));
+    }
+    Ok((detail, confine::protections(layers, policy)?))
+}

@@ -1,0 +1,196 @@
+//! Starts a sandbox for a policy, with the layers that this machine offers.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use handler_sandbox::{self as sandbox, Closer, Grant, Layers, Network, Sandbox, Spec};
+
+use super::{OR_WASI, system};
+use crate::builder::Settings;
+use crate::granted::Granted;
+use crate::{Error, NetGrant, Policy, Protection, SandboxMode, lock};
+
+/// The parts of a policy that a sandbox is made of. Calls that agree on these can share one.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Confinement {
+    pub(super) mode: SandboxMode,
+    pub(super) network: Network,
+    pub(super) granted: Granted,
+    pub(super) inherit_env: bool,
+    scratch: u64,
+}
+
+/// What a program needs besides the system's files and its grants.
+#[derive(Clone, Default)]
+pub(crate) struct Needs {
+    /// Paths to read. They may lie in the host's own folders. Those that do not exist are left out.
+    pub(crate) readable: Vec<PathBuf>,
+    /// Files to place in a read-only folder, by name.
+    pub(crate) support_files: Vec<(String, Vec<u8>)>,
+    /// Whether the first terminal among its descriptors becomes its controlling one.
+    pub(crate) terminal: bool,
+}
+
+impl Confinement {
+    pub(super) fn new(policy: &Policy, granted: Granted) -> Self {
+        let network = match &policy.grants.net {
+            grants if policy.sandbox == SandboxMode::Off || grants.contains(&NetGrant::any()) => Network::Any,
+            grants if grants.is_empty() => Network::None,
+            _ => Network::Gated,
+        };
+        Self { mode: policy.sandbox, network, granted, inherit_env: policy.inherit_env, scratch: policy.limits.scratch }
+    }
+
+    /// Whether the call can change anything outside its scratch space.
+    pub(super) fn writes_outside(&self) -> bool {
+        self.mode == SandboxMode::Off || self.granted.paths.iter().any(|grant| grant.writable)
+    }
+}
+
+pub(super) struct Confiner {
+    pub(super) settings: Arc<Settings>,
+    /// Whether namespaces work here, once that is known. A failure after a success is an error, never a fall-back.
+    namespaces: OnceLock<Result<(), String>>,
+    /// None after the host has shut down.
+    open: Mutex<Option<Vec<Closer>>>,
+}
+
+impl Confiner {
+    pub(super) fn new(settings: Arc<Settings>) -> Self {
+        Self { settings, namespaces: OnceLock::new(), open: Mutex::new(Some(Vec::new())) }
+    }
+
+    /// Starts a sandbox. It blocks.
+    pub(super) fn start(&self, confinement: &Confinement, needs: Needs) -> Result<Sandbox, Error> {
+        let grants = confinement.granted.paths.iter();
+        let mut spec = Spec {
+            layers: Layers::default(),
+            network: confinement.network,
+            system: system::paths(confinement.network).chain(needs.readable).collect(),
+            grants: grants
+                .map(|it| Grant { named: it.named.clone(), real: it.real.clone(), writable: it.writable })
+                .collect(),
+            private: self.settings.private_paths(),
+            workspace: confinement.granted.workspace.clone(),
+            temp_dir: self.settings.places.temp.clone(),
+            support_files: needs.support_files,
+            // The kernel's limit would also apply to granted folders, which have none.
+            max_file_size: (!confinement.writes_outside()).then_some(confinement.scratch),
+            terminal: needs.terminal,
+        };
+        let sandbox = loop {
+            spec.layers = self.layers(confinement.mode)?;
+            match Sandbox::start(spec.clone()) {
+                Ok(sandbox) => break sandbox,
+                Err(error) if self.rules_out_namespaces(&error) => {}
+                Err(error) => return Err(explain(error)),
+            }
+        };
+        self.adopt(sandbox)
+    }
+
+    /// Has [`Self::close`] end this sandbox too.
+    pub(super) fn adopt(&self, sandbox: Sandbox) -> Result<Sandbox, Error> {
+        let mut open = lock(&self.open);
+        let open = open.as_mut().ok_or_else(|| Error::unavailable("the host is shutting down"))?;
+        open.retain(|closer| !closer.is_gone());
+        open.push(sandbox.closer());
+        Ok(sandbox)
+    }
+
+    /// As [`Self::start`], and makes sure that a tree can start in it.
+    pub(super) fn start_and_try(&self, confinement: &Confinement, needs: &Needs) -> Result<Sandbox, Error> {
+        loop {
+            let sandbox = self.start(confinement, needs.clone())?;
+            match sandbox.try_out() {
+                Ok(()) => {
+                    self.note_started(sandbox.layers());
+                    return Ok(sandbox);
+                }
+                Err(error) if self.rules_out_namespaces(&error) => {}
+                Err(error) => return Err(explain(error)),
+            }
+        }
+    }
+
+    pub(super) fn note_started(&self, layers: Layers) {
+        if layers.namespaces {
+            self.namespaces.get_or_init(|| Ok(()));
+        }
+    }
+
+    /// Takes note of a failure, and says whether it shows that this machine has no namespaces for us.
+    pub(super) fn rules_out_namespaces(&self, error: &sandbox::Error) -> bool {
+        error.kind == sandbox::ErrorKind::Namespaces && self.namespaces.get_or_init(|| Err(error.to_string())).is_err()
+    }
+
+    pub(super) fn why_no_namespaces(&self) -> Option<&str> {
+        self.namespaces.get()?.as_ref().err().map(String::as_str)
+    }
+
+    pub(super) fn landlock_abi(&self) -> Result<u32, String> {
+        let offered = sandbox::landlock_abi().map_err(|why| format!("the kernel does not offer it: {why}"))?;
+        match self.settings.landlock_abi {
+            Some(0) => Err("the settings turn it off".into()),
+            most => Ok(offered.min(most.unwrap_or(offered))),
+        }
+    }
+
+    pub(super) fn layers(&self, mode: SandboxMode) -> Result<Layers, Error> {
+        const FOR_LANDLOCK: &str = "Landlock needs Linux 5.13 or later with `landlock` among its security modules";
+        const FOR_NAMESPACES: &str = "namespaces need Linux 5.12 or later and leave to create user namespaces";
+        let missing = |message: String, fix: &str| {
+            Err(Error::unavailable(message).with_hint(format!("{fix}; run trusted code with --sandbox off{OR_WASI}")))
+        };
+        match (mode, self.landlock_abi(), self.why_no_namespaces()) {
+            (SandboxMode::Off, ..) => Ok(Layers::default()),
+            (SandboxMode::Namespaces, _, None) => Ok(Layers { landlock_abi: 0, namespaces: true }),
+            (SandboxMode::Auto, abi, None) => Ok(Layers { landlock_abi: abi.unwrap_or(0), namespaces: true }),
+            (SandboxMode::Auto | SandboxMode::Landlock, Ok(landlock_abi), _) => {
+                Ok(Layers { landlock_abi, namespaces: false })
+            }
+            (SandboxMode::Landlock, Err(why), _) => missing(format!("Landlock is not available: {why}"), FOR_LANDLOCK),
+            (SandboxMode::Namespaces, _, Some(why)) => {
+                missing(format!("namespaces are not available: {why}"), FOR_NAMESPACES)
+            }
+            (SandboxMode::Auto, Err(landlock), Some(namespaces)) => missing(
+                format!("no sandbox is available. Landlock: {landlock}. Namespaces: {namespaces}"),
+                &format!("{FOR_LANDLOCK}; {FOR_NAMESPACES}"),
+            ),
+        }
+    }
+
+    pub(super) async fn close(&self) {
+        let closing: Vec<_> = lock(&self.open).take().into_iter().flatten().map(Closer::close).collect();
+        for gone in closing {
+            gone.await;
+        }
+    }
+}
+
+/// The protections that these layers give, if they include all that the policy requires.
+pub(super) fn protections(layers: Layers, policy: &Policy) -> Result<Vec<Protection>, Error> {
+    let mut given = Vec::new();
+    if layers.confine() {
+        given.extend([Protection::Files, Protection::Network, Protection::KillTree, Protection::Memory]);
+    }
+    given.extend(layers.namespaces.then_some(Protection::Hidden));
+    let Some(missing) = policy.required().iter().find(|wanted| !given.contains(wanted)) else { return Ok(given) };
+    let needs = if layers.confine() { "the namespaces layer" } else { "a sandbox" };
+    Err(Error::unavailable(format!(
+        "the required protection `{missing}` needs {needs}, which this call would not have"
+    ))
+    .with_hint("see what is on offer with `handler check`, then change --sandbox or --require"))
+}
+
+pub(super) fn explain(error: sandbox::Error) -> Error {
+    use sandbox::ErrorKind::{Confine, Exposes, Grant, Namespaces, Parent, Program, Scratch, Supervisor};
+    match error.kind {
+        Scratch => Error::unavailable(error.message).with_hint(format!("set TMPDIR to a writable folder{OR_WASI}")),
+        Exposes => Error::denied(error.message).with_hint("grant a narrower path"),
+        Grant => Error::invalid_request(error.message)
+            .with_hint("a handler has this user's plain rights, without root's power over other users' files"),
+        Namespaces | Confine | Program | Parent => Error::unavailable(error.message).with_hint("run `handler check`"),
+        Supervisor => Error::internal(error.message),
+    }
+}

@@ -1,0 +1,227 @@
+//! Finds an interpreter, looks through its launcher once, and remembers what it needs to run.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+
+use handler_wrappers::{NODE_FILES, NODE_PROBE, PYTHON_FILES, PYTHON_PROBE};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, PidfdFlags, Signal};
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+use crate::builder::Settings;
+use crate::{Error, Language, lock};
+
+const MARK: &[u8] = b"\nhandler-probe ";
+const PROBE_SECONDS: i64 = 20;
+/// Parses on every Python, so that an old one is named as such.
+const PYTHON_GUARD: &str = "import sys\nif sys.version_info < (3, 9): \
+    sys.exit('Python %d.%d is too old: the oldest supported is 3.9' % sys.version_info[:2])\nexec(sys.argv[1])";
+/// Variables by which a launcher chooses a version.
+const LAUNCHER_VARIABLES: [&str; 9] = ["PYENV_", "NVM_", "NODENV_", "ASDF_", "MISE_", "VOLTA_", "FNM_", "HOME", "PATH"];
+/// Files by which it does so: beneath `HOME`, and beside its folder of shims.
+const LAUNCHER_FILES_IN_HOME: [&str; 3] =
+    [".tool-versions", ".config/mise/config.toml", ".volta/tools/user/platform.json"];
+const LAUNCHER_FILES_BESIDE: [&str; 3] = ["version", "versions", "installs"];
+
+/// An interpreter as its probe describes it.
+#[derive(Deserialize)]
+pub(crate) struct Interpreter {
+    /// The real program: past any launcher, but still within its virtual environment.
+    pub(crate) program: PathBuf,
+    /// Such as `Python 3.12.1`.
+    pub(crate) version: String,
+    /// What it reads to run: its library, its packages and the shared libraries that it loads.
+    pub(crate) readable: Vec<PathBuf>,
+    /// What it needs set to find its packages.
+    #[serde(default)]
+    pub(crate) env: BTreeMap<String, String>,
+    /// Whether it can be a warm parent.
+    #[serde(default)]
+    pub(crate) forks: bool,
+    /// Files whose change makes this description stale.
+    #[serde(default)]
+    depends_on: Vec<PathBuf>,
+    #[serde(default, rename = "files")]
+    sizes: Vec<(String, usize)>,
+    /// The wrapper's files, as this interpreter runs them.
+    #[serde(skip)]
+    pub(crate) wrapper: Vec<(String, Vec<u8>)>,
+    #[serde(skip)]
+    stamp: String,
+}
+
+#[derive(Default)]
+pub(crate) struct Interpreters {
+    python: Mutex<Option<Arc<Interpreter>>>,
+    node: Mutex<Option<Arc<Interpreter>>>,
+}
+
+impl Interpreters {
+    /// The interpreter of Python or Node. It blocks, and runs the probe if nothing that is remembered still holds.
+    pub(crate) fn get(&self, language: Language, settings: &Settings) -> Result<Arc<Interpreter>, Error> {
+        let launcher = find(language, settings)?;
+        let mut known = lock(if language == Language::Python { &self.python } else { &self.node });
+        if let Some(known) = known.as_ref().filter(|known| known.stamp == stamp(&launcher, known)) {
+            return Ok(known.clone());
+        }
+        let cached =
+            settings.places.cache.as_ref().map(|cache| cache.join("interpreters").join(key(language, &launcher)));
+        let from_cache = || {
+            let bytes = fs::read(cached.as_ref()?).ok()?;
+            parse(&bytes, language, &launcher).filter(|found| bytes.starts_with(found.stamp.as_bytes()))
+        };
+        let interpreter = match from_cache() {
+            Some(interpreter) => interpreter,
+            None => {
+                let report =
+                    probe(language, &launcher).map_err(|why| unusable(language, &launcher, &why.to_string()))?;
+                let found = parse(&report, language, &launcher);
+                let found = found.ok_or_else(|| unusable(language, &launcher, "it did not describe itself"))?;
+                // The cache only saves time, so a read-only one is no failure.
+                let _ = cached.map(|path| store(&path, &[found.stamp.as_bytes(), &report].concat()));
+                found
+            }
+        };
+        Ok(known.insert(Arc::new(interpreter)).clone())
+    }
+}
+
+fn names(language: Language) -> (&'static str, &'static [&'static str], &'static str) {
+    match language {
+        Language::Python => ("Python 3.9", &["python3", "python"], "--python"),
+        _ => ("Node 18", &["node", "nodejs"], "--node"),
+    }
+}
+
+fn with_fix(error: Error, language: Language) -> Error {
+    let (oldest, _, flag) = names(language);
+    error.with_hint(format!("install {oldest} or later and put it on PATH, or name it with {flag}{}", super::OR_WASI))
+}
+
+fn unusable(language: Language, launcher: &Path, why: &str) -> Error {
+    with_fix(Error::unavailable(format!("cannot use {}: {why}", launcher.display())), language)
+}
+
+/// The first program of this name on `PATH`. Relative entries are passed over, as they depend on the current folder.
+pub(crate) fn on_path(name: impl AsRef<Path>) -> Option<PathBuf> {
+    let is_program = |path: &PathBuf| path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();
+    let path = std::env::var_os("PATH")?;
+    std::env::split_paths(&path).filter(|folder| folder.is_absolute()).map(|folder| folder.join(&name)).find(is_program)
+}
+
+fn find(language: Language, settings: &Settings) -> Result<PathBuf, Error> {
+    let missing =
+        |name: &dyn std::fmt::Display| with_fix(Error::unavailable(format!("there is no {name} on PATH")), language);
+    match if language == Language::Python { &settings.python } else { &settings.node } {
+        Some(path) if path.as_os_str().as_encoded_bytes().contains(&b'/') => {
+            std::path::absolute(path).map_err(|why| unusable(language, path, &why.to_string()))
+        }
+        Some(name) => on_path(name).ok_or_else(|| missing(&name.display())),
+        None => names(language).1.iter().find_map(on_path).ok_or_else(|| missing(&names(language).1[0])),
+    }
+}
+
+/// Names the cache entry by all that goes into a probe.
+fn key(language: Language, launcher: &Path) -> String {
+    let mut hash = Sha256::new();
+    let is_chooser =
+        |name: &OsString| LAUNCHER_VARIABLES.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()));
+    let variables: BTreeMap<_, _> = std::env::vars_os().filter(|(name, _)| is_chooser(name)).collect();
+    hash.update(format!("{launcher:?} {variables:?}"));
+    let (probe, compiled) =
+        if language == Language::Python { (PYTHON_PROBE, PYTHON_FILES) } else { (NODE_PROBE, &[][..]) };
+    compiled.iter().chain([&probe]).for_each(|file| hash.update(file.text));
+    format!("{language}-{}", crate::files::hex(&hash.finalize()[..16]))
+}
+
+/// Changes when the launcher could choose differently, or the interpreter could have changed.
+fn stamp(launcher: &Path, interpreter: &Interpreter) -> String {
+    let home = std::env::var_os("HOME").map(PathBuf::from).unwrap_or_default();
+    let beside = launcher.ancestors().nth(2).unwrap_or(launcher);
+    let choosers = LAUNCHER_FILES_IN_HOME
+        .map(|name| home.join(name))
+        .into_iter()
+        .chain(LAUNCHER_FILES_BESIDE.map(|name| beside.join(name)));
+    let mut hash = Sha256::new();
+    for path in
+        choosers.chain([launcher.to_owned(), interpreter.program.clone()]).chain(interpreter.depends_on.iter().cloned())
+    {
+        let facts = fs::metadata(path).ok().map(|file| (file.ino(), file.len(), file.mtime(), file.mtime_nsec()));
+        hash.update(format!("{facts:?}"));
+    }
+    crate::files::hex(&hash.finalize())
+}
+
+fn parse(report: &[u8], language: Language, launcher: &Path) -> Option<Interpreter> {
+    let facts = &report[memchr::memmem::find(report, MARK)? + MARK.len()..];
+    let (facts, mut compiled) = facts.split_at(memchr::memchr(b'\n', facts)? + 1);
+    let mut interpreter: Interpreter = serde_json::from_slice(facts).ok()?;
+    for (name, size) in std::mem::take(&mut interpreter.sizes) {
+        interpreter.wrapper.push((name, compiled.split_off(..size)?.to_vec()));
+    }
+    if language == Language::Node {
+        interpreter.wrapper = NODE_FILES.iter().map(|file| (file.name.into(), file.text.into())).collect();
+    }
+    interpreter.readable.push(interpreter.program.clone());
+    interpreter.stamp = stamp(launcher, &interpreter);
+    interpreter.program.is_absolute().then_some(interpreter)
+}
+
+fn store(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(bytes)?;
+    Ok(file.persist(path).map(drop)?)
+}
+
+/// Runs the launcher outside the sandbox, in `/`, so that no file in the current folder can steer it.
+fn probe(language: Language, launcher: &Path) -> io::Result<Vec<u8>> {
+    let memory_file =
+        || io::Result::Ok(File::from(rustix::fs::memfd_create("probe", rustix::fs::MemfdFlags::CLOEXEC)?));
+    let (mut input, output, errors) = (memory_file()?, memory_file()?, memory_file()?);
+    let mut command = Command::new(launcher);
+    if language == Language::Python {
+        let sources: BTreeMap<_, _> = PYTHON_FILES.iter().map(|file| (file.name, file.text)).collect();
+        input.write_all(&serde_json::to_vec(&sources)?)?;
+        input.rewind()?;
+        command.args(["-c", PYTHON_GUARD, PYTHON_PROBE.text]);
+    } else {
+        command.args(["-e", NODE_PROBE.text]);
+    }
+    // A call has none of these either.
+    for (name, _) in std::env::vars_os() {
+        if ["PYTHON", "NODE_", "PWD"].iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes())) {
+            command.env_remove(name);
+        }
+    }
+    command.current_dir("/").process_group(0).stdin(input).stdout(output.try_clone()?).stderr(errors.try_clone()?);
+    let mut child = command.spawn()?;
+    let (pid, patience) = (Pid::from_child(&child), Timespec { tv_sec: PROBE_SECONDS, tv_nsec: 0 });
+    let exited = rustix::process::pidfd_open(pid, PidfdFlags::empty()).and_then(|exit| {
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut [PollFd::new(&exit, PollFlags::IN)], Some(&patience)))
+    });
+    // The child is not reaped yet, so the group is still its own.
+    let _ = rustix::process::kill_process_group(pid, Signal::KILL);
+    let status = child.wait()?;
+    let read = |mut file: File| {
+        let mut bytes = Vec::new();
+        file.rewind().and_then(|()| file.take(16 << 20).read_to_end(&mut bytes)).map(|_| bytes)
+    };
+    if exited? == 0 {
+        return Err(io::Error::other(format!("it did not answer within {PROBE_SECONDS} s")));
+    }
+    if !status.success() {
+        let said: String = String::from_utf8_lossy(&read(errors)?).trim().chars().take(500).collect();
+        return Err(io::Error::other(if said.is_empty() { format!("it ended with {status}") } else { said }));
+    }
+    read(output)
+}

@@ -1,0 +1,68 @@
+//! The system calls that `rustix` lacks. All of this library's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use libc::{seccomp_notif, seccomp_notif_addfd, seccomp_notif_resp};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// The Landlock ABI version that this kernel offers.
+pub fn landlock_abi() -> io::Result<u32> {
+    const VERSION: libc::c_ulong = 1;
+    // SAFETY: with this flag the call reads no memory.
+    let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, VERSION) };
+    u32::try_from(version).map_err(|_| io::Error::last_os_error())
+}
+
+/// Registers a borrowed descriptor with the current tokio runtime.
+pub fn async_fd(fd: BorrowedFd<'_>, interest: Interest) -> io::Result<AsyncFd<BorrowedFd<'_>>> {
+    // SAFETY: the borrow keeps the descriptor open for as long as the registration lives.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}
+
+/// Registers a descriptor with the current tokio runtime.
+pub fn owned_async_fd(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: the registration owns the descriptor.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}
+
+fn check(result: libc::c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+pub(crate) fn receive_notification(listener: BorrowedFd) -> io::Result<seccomp_notif> {
+    let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+    let mut notification = seccomp_notif { id: 0, pid: 0, flags: 0, data };
+    // SAFETY: this request fills in a zeroed `seccomp_notif`.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notification) })?;
+    Ok(notification)
+}
+
+pub(crate) fn answer_notification(listener: BorrowedFd, mut answer: seccomp_notif_resp) -> io::Result<()> {
+    // SAFETY: this request reads a `seccomp_notif_resp`.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) })
+}
+
+/// Fails unless the thread still waits for the answer, and so still has its pid.
+pub(crate) fn check_notification(listener: BorrowedFd, id: u64) -> io::Result<()> {
+    // SAFETY: this request reads a 64-bit id.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &id) })
+}
+
+pub(crate) fn inject_descriptor(listener: BorrowedFd, injection: seccomp_notif_addfd) -> io::Result<()> {
+    // SAFETY: this request reads a `seccomp_notif_addfd`.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &injection) })
+}
+
+/// Identifies the network namespace that a socket belongs to.
+pub(crate) fn network_of(socket: BorrowedFd) -> io::Result<u64> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let (mut cookie, mut length) = (0_u64, 8);
+    // SAFETY: the option is 8 bytes, as `length` says.
+    check(unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_NETNS_COOKIE, (&raw mut cookie).cast(), &mut length)
+    })?;
+    Ok(cookie)
+}

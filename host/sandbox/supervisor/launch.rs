@@ -1,0 +1,109 @@
+//! The privileged step: confines this process and runs a program in it.
+
+use std::convert::Infallible;
+use std::ffi::{CString, OsStr};
+use std::io::{self, IsTerminal};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+
+use crate::cell::Cell;
+use crate::keeper::{Keeper, PARENT_CAPABILITIES};
+use crate::protocol::{Command, Stage};
+use crate::sys::{self, Prctl};
+use crate::{Failure, Step, landlock};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// The first process of a tree.
+    Leader,
+    /// The process that forks leaders.
+    Parent,
+}
+
+/// Fills empty slots with the sandbox's own `/dev/null`: the host's could have its mode changed through a descriptor.
+pub(crate) fn fill_slots(slots: Vec<Option<OwnedFd>>) -> io::Result<Vec<OwnedFd>> {
+    slots.into_iter().map(|slot| slot.map_or_else(|| sys::open(None, "/dev/null", sys::O_RDWR), Ok)).collect()
+}
+
+/// Returns only if a step fails, and then only descriptors above the slots are still usable.
+pub(crate) fn exec(
+    keeper: &Keeper,
+    cell: &Cell,
+    role: Role,
+    command: &Command,
+    slots: Vec<Option<OwnedFd>>,
+) -> Failure {
+    let Err(failure) = try_exec(keeper, cell, role, command, slots);
+    failure
+}
+
+fn try_exec(
+    keeper: &Keeper,
+    cell: &Cell,
+    role: Role,
+    command: &Command,
+    slots: Vec<Option<OwnedFd>>,
+) -> Result<Infallible, Failure> {
+    let setup = keeper.setup;
+    let count = slots.len();
+    let fds = fill_slots(slots)
+        .and_then(|fds| fds.iter().map(|fd| sys::duplicate_above(fd.as_fd(), count)).collect::<io::Result<Vec<_>>>())
+        .step(Stage::Supervisor, "prepare the program's descriptors")?;
+    let terminal = fds.iter().find(|fd| setup.terminal && fd.is_terminal());
+
+    // Its own session takes it off the host's terminal and gives it a group that holds nobody else.
+    sys::new_session().step(Stage::Supervisor, "start a session")?;
+    if let Some(terminal) = terminal {
+        sys::take_terminal(terminal.as_fd()).step(Stage::Supervisor, "take the terminal")?;
+    }
+    let [work, ..] = &cell.folders;
+    std::env::set_current_dir(work).step(Stage::Grant, format_args!("enter {}", work.display()))?;
+    if let Some(size) = setup.max_file_size {
+        sys::set_limit(sys::RLIMIT_FSIZE, size).step(Stage::Supervisor, "limit the size of files")?;
+    }
+    if let Some(filter) = &setup.filter {
+        // No program may gain privileges from here on, which also lets an ordinary user do the steps below.
+        sys::prctl(Prctl::NoNewPrivileges, 1, 0).step(Stage::Confine, "set no_new_privs")?;
+        if let Some(ruleset) = &cell.ruleset {
+            if let Some(terminal) = terminal {
+                ruleset.allow(terminal.as_fd(), landlock::DEVICE).step(Stage::Confine, "grant the terminal")?;
+            }
+            // Runtimes read their own entry to learn their memory use.
+            let own_entry = format!("/proc/{}", std::process::id());
+            ruleset.allow_folder(own_entry, landlock::READ).step(Stage::Confine, "grant /proc/self")?;
+            sys::landlock_enforce(ruleset.as_fd()).step(Stage::Confine, "enforce Landlock")?;
+        }
+        let kept: &[usize] = if role == Role::Parent && setup.namespaces { &PARENT_CAPABILITIES } else { &[] };
+        let bits = kept.iter().map(|capability| 1 << capability).sum();
+        sys::set_capabilities(Some(bits), bits)
+            .and_then(|()| {
+                kept.iter().try_for_each(|cap| sys::prctl(Prctl::AmbientCapability, sys::AMBIENT_RAISE, *cap))
+            })
+            .step(Stage::Confine, "drop capabilities")?;
+        let listener = sys::install_filter(filter.as_bytes(), keeper.broker.is_some());
+        // The listener goes to the host, and closes here before the program could answer its own requests.
+        if let (Some(listener), Some(broker)) =
+            (listener.step(Stage::Confine, "install the seccomp filter")?, &keeper.broker)
+        {
+            sys::send(broker.as_fd(), b"listener", &[listener.as_fd()]).step(Stage::Confine, "reach the broker")?;
+        }
+    }
+    sys::ignore_signal(sys::SIGCHLD, false);
+    let program = command.argv.first().map_or(OsStr::new(""), |program| program);
+    let failed = arguments(command, cell).and_then(|(argv, env)| {
+        sys::block_signals(false)?;
+        Err(sys::exec(&argv, &env, &fds))
+    });
+    failed.step(Stage::Program, format_args!("run {}", program.display()))
+}
+
+/// The command's arguments and environment, with `HOME` and `TMPDIR` unless it sets them.
+fn arguments(command: &Command, cell: &Cell) -> io::Result<(Vec<CString>, Vec<CString>)> {
+    let argv = command.argv.iter().map(|argument| CString::new(argument.as_bytes())).collect::<Result<_, _>>()?;
+    let [_, home, tmp] = &cell.folders;
+    let own = [(OsStr::new("HOME"), home.as_os_str()), (OsStr::new("TMPDIR"), tmp.as_os_str())];
+    let own = own.into_iter().filter(|(name, _)| !command.env.iter().any(|(given, _)| given == name));
+    let variables = command.env.iter().map(|(name, value)| (name.as_os_str(), value.as_os_str())).chain(own);
+    let env = variables.map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()));
+    Ok((argv, env.collect::<Result<_, _>>()?))
+}

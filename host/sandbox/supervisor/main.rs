@@ -1,0 +1,54 @@
+//! The supervisor: a small program that the host embeds and starts once for each sandbox.
+//!
+//! It runs as three kinds of process. The janitor outlives the rest and cleans up. Its child, the keeper, owns what
+//! the sandbox's trees share. The keeper forks one watcher for each tree. Each learns of the host's end from the
+//! end of a socket. It is built with `rustc` alone, so it uses no crate.
+
+mod cell;
+mod folders;
+mod janitor;
+mod keeper;
+mod landlock;
+mod launch;
+mod members;
+mod mounts;
+mod numbers;
+mod protocol;
+mod sys;
+mod usage;
+mod watcher;
+
+use std::fmt::Display;
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use protocol::{Event, Stage};
+
+/// A step of the set-up that failed.
+struct Failure {
+    stage: Stage,
+    message: String,
+}
+
+impl Failure {
+    /// Tells the host, and ends this process.
+    fn report(self, socket: BorrowedFd) -> ! {
+        let _ = sys::send(socket, &protocol::encode(&Event::Failed { stage: self.stage, message: self.message }), &[]);
+        sys::exit(125)
+    }
+}
+
+trait Step<T> {
+    /// Names the step that this result came from.
+    fn step(self, stage: Stage, doing: impl Display) -> Result<T, Failure>;
+}
+
+impl<T> Step<T> for io::Result<T> {
+    fn step(self, stage: Stage, doing: impl Display) -> Result<T, Failure> {
+        self.map_err(|why| Failure { stage, message: format!("cannot {doing}: {why}") })
+    }
+}
+
+fn main() {
+    janitor::run()
+}

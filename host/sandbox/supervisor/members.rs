@@ -1,0 +1,157 @@
+//! Finds and signals the processes of a tree. Each is held by a descriptor first, so a reused pid is never signalled.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use crate::sys::{self, Reaped};
+
+/// A process, held by its entry in `/proc`.
+pub(crate) struct Process {
+    pub(crate) pid: u32,
+    entry: OwnedFd,
+}
+
+impl Process {
+    pub(crate) fn open(pid: u32) -> io::Result<Self> {
+        Ok(Self { pid, entry: sys::open(None, format!("/proc/{pid}"), sys::O_RDONLY)? })
+    }
+
+    /// A file of the entry; empty if the process is gone.
+    pub(crate) fn read(&self, name: &str) -> String {
+        let mut bytes = Vec::with_capacity(2048);
+        if let Ok(file) = sys::open(Some(self.entry.as_fd()), name, sys::O_RDONLY) {
+            let _ = File::from(file).take(u64::MAX).read_to_end(&mut bytes);
+        }
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// The paths within a folder of the entry.
+    pub(crate) fn list(&self, folder: &str) -> impl Iterator<Item = PathBuf> + use<> {
+        let entries = fs::read_dir(format!("/proc/self/fd/{}/{folder}", self.entry.as_raw_fd()));
+        entries.into_iter().flatten().flatten().map(|entry| entry.path())
+    }
+
+    pub(crate) fn threads(&self) -> impl Iterator<Item = u32> + use<> {
+        self.list("task").filter_map(|path| path.file_name()?.to_str()?.parse().ok())
+    }
+
+    fn children(&self, threads: u64) -> Vec<u32> {
+        let threads = if threads == 1 { vec![self.pid] } else { self.threads().collect() };
+        let lists: String = threads.iter().map(|thread| self.read(&format!("task/{thread}/children"))).collect();
+        lists.split_ascii_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+    }
+
+    pub(crate) fn signal(&self, signal: usize, group: bool) {
+        let _ = sys::send_signal(self.entry.as_fd(), signal, group);
+    }
+}
+
+/// The number after `name` at the start of a line, as in `/proc/PID/status`.
+pub(crate) fn field(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.split_ascii_whitespace().next()?.parse().ok())
+}
+
+/// A process that a parent forked for this tree, and that is therefore no descendant of the watcher.
+pub(crate) struct Forked {
+    pub(crate) process: Process,
+    /// Readable once it has exited.
+    pub(crate) pidfd: OwnedFd,
+    /// A holder is the leader's subreaper and no member itself. It exits when it has no descendant left.
+    pub(crate) is_holder: bool,
+}
+
+pub(crate) struct Members {
+    this: Process,
+    child_signals: File,
+    pub(crate) forked: Option<Forked>,
+    /// The children that have ended and that nobody has looked at yet.
+    pub(crate) reaped: Vec<Reaped>,
+}
+
+impl Members {
+    /// The descendants of this process, which must be a subreaper.
+    pub(crate) fn of_this_process() -> io::Result<Self> {
+        let this = Process::open(std::process::id())?;
+        sys::open(Some(this.entry.as_fd()), format!("task/{}/children", this.pid), sys::O_PATH)?;
+        Ok(Self { this, child_signals: sys::child_signals()?.into(), forked: None, reaped: Vec::new() })
+    }
+
+    /// Readable when [`Self::reap`] has work to do.
+    pub(crate) fn child_signals(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.child_signals.as_fd()
+    }
+
+    /// Reaps the children that have ended, and says whether any is left.
+    pub(crate) fn reap(&mut self) -> bool {
+        let _ = self.child_signals.read(&mut [0; 128]);
+        loop {
+            match sys::reap(false) {
+                Ok(Some(child)) => self.reaped.push(child),
+                Ok(None) => return true,
+                Err(_) => return false,
+            }
+        }
+    }
+
+    /// Visits each member with the text of its `status`, until `visit` returns false.
+    pub(crate) fn walk(&self, mut visit: impl FnMut(&Process, &str) -> bool) {
+        let mut known = vec![self.this.pid];
+        let mut pending = self.this.children(1);
+        if let Some(Forked { process, is_holder, .. }) = &self.forked {
+            let status = process.read("status");
+            if let Some(threads) = field(&status, "Threads:") {
+                known.push(process.pid);
+                pending.extend(process.children(threads));
+                if !is_holder && !visit(process, &status) {
+                    return;
+                }
+            }
+        }
+        while let Some(pid) = pending.pop() {
+            let Ok(process) = Process::open(pid) else { continue };
+            let status = process.read("status");
+            // The pid may have gone to a stranger since it was listed.
+            if known.contains(&pid) || !field(&status, "PPid:").is_some_and(|parent| known.contains(&(parent as u32))) {
+                continue;
+            }
+            known.push(pid);
+            pending.extend(process.children(field(&status, "Threads:").unwrap_or(1)));
+            if !visit(&process, &status) {
+                return;
+            }
+        }
+    }
+
+    pub(crate) fn signal_all(&self, signals: &[usize]) {
+        self.walk(|process, _| {
+            signals.iter().for_each(|signal| process.signal(*signal, false));
+            true
+        });
+    }
+
+    /// Kills every member, and returns once none is left. Only the kernel's word counts: a list can miss a fork.
+    pub(crate) fn kill_all(&mut self) {
+        // A process stuck in the kernel cannot be killed, but it cannot run either.
+        let give_up = Instant::now() + Duration::from_secs(10);
+        while Instant::now() < give_up {
+            let forked_lives =
+                |forked: &&Forked| sys::poll([Some(forked.pidfd.as_fd())], Some(Duration::ZERO)) == [false];
+            let forked_lives = self.forked.as_ref().filter(forked_lives).is_some();
+            // In this order, because the orphans of the forked process may become children of this one.
+            if !self.reap() && !forked_lives {
+                return;
+            }
+            self.walk(|process, _| {
+                // A whole group dies at once, which no fork can outrun. Linux before 6.9 refuses this form.
+                process.signal(sys::SIGKILL, true);
+                process.signal(sys::SIGKILL, false);
+                true
+            });
+            let forked = self.forked.as_ref().filter(|_| forked_lives).map(|forked| forked.pidfd.as_fd());
+            sys::poll([Some(self.child_signals.as_fd()), forked], Some(Duration::from_millis(4)));
+        }
+    }
+}

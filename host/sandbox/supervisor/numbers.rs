@@ -1,0 +1,119 @@
+//! Linux's numbers for the calls in `sys`.
+
+use std::ffi::c_long;
+
+#[cfg(not(all(target_os = "linux", target_endian = "little", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("handler runs on Linux, on x86-64 or AArch64");
+
+const fn by_machine(x86_64: c_long, aarch64: c_long) -> c_long {
+    if cfg!(target_arch = "x86_64") { x86_64 } else { aarch64 }
+}
+
+pub(crate) const SYS_CAPGET: c_long = by_machine(125, 90);
+pub(crate) const SYS_CAPSET: c_long = by_machine(126, 91);
+pub(crate) const SYS_CLOCK_GETTIME: c_long = by_machine(228, 113);
+pub(crate) const SYS_CLONE: c_long = by_machine(56, 220);
+pub(crate) const SYS_DUP3: c_long = by_machine(292, 24);
+pub(crate) const SYS_EXECVE: c_long = by_machine(59, 221);
+pub(crate) const SYS_FCNTL: c_long = by_machine(72, 25);
+pub(crate) const SYS_FSTATFS: c_long = by_machine(138, 44);
+pub(crate) const SYS_IOCTL: c_long = by_machine(16, 29);
+pub(crate) const SYS_MKDIRAT: c_long = by_machine(258, 34);
+pub(crate) const SYS_MOUNT: c_long = by_machine(165, 40);
+pub(crate) const SYS_PIVOT_ROOT: c_long = by_machine(155, 41);
+pub(crate) const SYS_PPOLL: c_long = by_machine(271, 73);
+pub(crate) const SYS_PRCTL: c_long = by_machine(157, 167);
+pub(crate) const SYS_PRLIMIT: c_long = by_machine(302, 261);
+pub(crate) const SYS_RECVMSG: c_long = by_machine(47, 212);
+pub(crate) const SYS_SECCOMP: c_long = by_machine(317, 277);
+pub(crate) const SYS_SENDMSG: c_long = by_machine(46, 211);
+pub(crate) const SYS_SETSID: c_long = by_machine(112, 157);
+pub(crate) const SYS_SIGNALFD: c_long = by_machine(289, 74);
+pub(crate) const SYS_SIGPROCMASK: c_long = by_machine(14, 135);
+pub(crate) const SYS_SOCKET: c_long = by_machine(41, 198);
+pub(crate) const SYS_SOCKETPAIR: c_long = by_machine(53, 199);
+pub(crate) const SYS_UMOUNT: c_long = by_machine(166, 39);
+pub(crate) const SYS_UNLINKAT: c_long = by_machine(263, 35);
+pub(crate) const SYS_UNSHARE: c_long = by_machine(272, 97);
+pub(crate) const SYS_WAIT4: c_long = by_machine(61, 260);
+pub(crate) const SYS_PIDFD_SEND_SIGNAL: c_long = 424;
+pub(crate) const SYS_OPEN_TREE: c_long = 428;
+pub(crate) const SYS_MOVE_MOUNT: c_long = 429;
+pub(crate) const SYS_PIDFD_OPEN: c_long = 434;
+pub(crate) const SYS_CLOSE_RANGE: c_long = 436;
+pub(crate) const SYS_OPENAT2: c_long = 437;
+pub(crate) const SYS_MOUNT_SETATTR: c_long = 442;
+pub(crate) const SYS_LANDLOCK_CREATE_RULESET: c_long = 444;
+pub(crate) const SYS_LANDLOCK_ADD_RULE: c_long = 445;
+pub(crate) const SYS_LANDLOCK_RESTRICT_SELF: c_long = 446;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Prctl {
+    Dumpable = 4,
+    DropBoundingCapability = 24,
+    Subreaper = 36,
+    NoNewPrivileges = 38,
+    AmbientCapability = 47,
+}
+
+pub(crate) const AMBIENT_RAISE: usize = 2;
+pub(crate) const CAP_SYS_CHROOT: usize = 18;
+pub(crate) const CAP_SYS_ADMIN: usize = 21;
+
+pub(crate) const NEW_MOUNTS: usize = 0x0002_0000;
+pub(crate) const NEW_IPC: usize = 0x0800_0000;
+pub(crate) const NEW_USERS: usize = 0x1000_0000;
+pub(crate) const NEW_PIDS: usize = 0x2000_0000;
+pub(crate) const NEW_NETWORK: usize = 0x4000_0000;
+
+pub(crate) const SIGHUP: usize = 1;
+pub(crate) const SIGKILL: usize = 9;
+pub(crate) const SIGTERM: usize = 15;
+pub(crate) const SIGCHLD: usize = 17;
+pub(crate) const SIGCONT: usize = 18;
+pub(crate) const SIG_SETMASK: usize = 2;
+pub(crate) const WAIT_ALL: usize = 0x4000_0000;
+pub(crate) const PIDFD_SIGNAL_PROCESS_GROUP: usize = 4;
+
+pub(crate) const RLIMIT_FSIZE: usize = 1;
+pub(crate) const RLIMIT_CORE: usize = 4;
+
+pub(crate) const O_RDONLY: usize = 0;
+pub(crate) const O_RDWR: usize = 2;
+pub(crate) const O_NONBLOCK: usize = 0o4000;
+pub(crate) const O_CLOEXEC: usize = 0o200_0000;
+pub(crate) const O_PATH: usize = 0o1000_0000;
+pub(crate) const F_DUPFD_CLOEXEC: usize = 1030;
+pub(crate) const AT_FDCWD: usize = -100_isize as usize;
+pub(crate) const AT_REMOVEDIR: usize = 0x200;
+pub(crate) const AT_EMPTY_PATH: usize = 0x1000;
+pub(crate) const AT_RECURSIVE: usize = 0x8000;
+pub(crate) const RESOLVE_NO_SYMLINKS: u64 = 4;
+
+pub(crate) const MS_RDONLY: usize = 1;
+pub(crate) const MS_NOSUID: usize = 2;
+pub(crate) const MS_NODEV: usize = 4;
+pub(crate) const MS_NOEXEC: usize = 8;
+pub(crate) const MS_REC: usize = 0x4000;
+pub(crate) const MS_PRIVATE: usize = 0x4_0000;
+pub(crate) const MNT_DETACH: usize = 2;
+pub(crate) const MOUNT_RDONLY: u64 = 1;
+pub(crate) const MOUNT_NOSUID: u64 = 2;
+pub(crate) const MOUNT_NODEV: u64 = 4;
+pub(crate) const OPEN_TREE_CLONE: usize = 1;
+pub(crate) const MOVE_MOUNT_BOTH_EMPTY: usize = 0x44;
+
+pub(crate) const POLLIN: i16 = 1;
+pub(crate) const AF_UNIX: usize = 1;
+pub(crate) const AF_INET: usize = 2;
+pub(crate) const SOCK_DGRAM: usize = 2;
+pub(crate) const SOCK_SEQPACKET: usize = 5;
+pub(crate) const MSG_NOSIGNAL: usize = 0x4000;
+pub(crate) const MSG_CMSG_CLOEXEC: usize = 0x4000_0000;
+pub(crate) const SIOCSIFFLAGS: usize = 0x8914;
+pub(crate) const IFF_UP: u16 = 1;
+pub(crate) const TIOCSCTTY: usize = 0x540E;
+
+pub(crate) const SECCOMP_SET_MODE_FILTER: usize = 1;
+pub(crate) const SECCOMP_NEW_LISTENER: usize = 1 << 3;
+pub(crate) const SECCOMP_WAIT_KILLABLE: usize = 1 << 5;

@@ -1,0 +1,282 @@
+//! The messages between the host and the supervisor. Both are built from this file.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+
+/// The folder, within a sandbox's home, of its read-only support files.
+pub(crate) const SUPPORT: &str = "support";
+/// The folders of each tree's scratch space: its working directory, `HOME` and `TMPDIR`.
+pub(crate) const SCRATCH_FOLDERS: [&str; 3] = ["work", "home", "tmp"];
+/// The namespaces that a forked leader joins, in the order in which their descriptors are sent.
+pub(crate) const NAMESPACES: [&str; 4] = ["pid", "mnt", "ipc", "net"];
+/// Landlock's rights to run and read files and to list folders.
+pub(crate) const LANDLOCK_READ: u64 = 0b1101;
+
+pub(crate) trait Wire: Sized {
+    fn put(&self, out: &mut Vec<u8>);
+    fn take(bytes: &mut &[u8]) -> Option<Self>;
+}
+
+pub(crate) fn encode(message: &impl Wire) -> Vec<u8> {
+    let mut out = Vec::new();
+    message.put(&mut out);
+    out
+}
+
+pub(crate) fn decode<T: Wire>(mut bytes: &[u8]) -> Option<T> {
+    T::take(&mut bytes)
+}
+
+impl Wire for u64 {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.extend(self.to_le_bytes());
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        Some(Self::from_le_bytes(bytes.split_off(..8)?.try_into().ok()?))
+    }
+}
+
+impl Wire for bool {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.push(u8::from(*self));
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        Some(*bytes.split_off_first()? != 0)
+    }
+}
+
+impl Wire for OsString {
+    fn put(&self, out: &mut Vec<u8>) {
+        (self.len() as u64).put(out);
+        out.extend(self.as_bytes());
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        let length = usize::try_from(u64::take(bytes)?).ok()?;
+        Some(Self::from_vec(bytes.split_off(..length)?.to_vec()))
+    }
+}
+
+impl Wire for PathBuf {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.as_os_str().to_owned().put(out);
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        OsString::take(bytes).map(Self::from)
+    }
+}
+
+impl Wire for String {
+    fn put(&self, out: &mut Vec<u8>) {
+        OsString::from(self).put(out);
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        OsString::take(bytes)?.into_string().ok()
+    }
+}
+
+impl<T: Wire> Wire for Option<T> {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.is_some().put(out);
+        self.iter().for_each(|value| value.put(out));
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        if bool::take(bytes)? { T::take(bytes).map(Some) } else { Some(None) }
+    }
+}
+
+impl<T: Wire> Wire for Vec<T> {
+    fn put(&self, out: &mut Vec<u8>) {
+        (self.len() as u64).put(out);
+        self.iter().for_each(|item| item.put(out));
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        (0..u64::take(bytes)?).map(|_| T::take(bytes)).collect()
+    }
+}
+
+impl<A: Wire, B: Wire> Wire for (A, B) {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.0.put(out);
+        self.1.put(out);
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        Some((A::take(bytes)?, B::take(bytes)?))
+    }
+}
+
+macro_rules! wire_struct {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $field:ident: $kind:ty,)+ }) => {
+        $(#[$meta])*
+        pub(crate) struct $name { $($(#[$doc])* pub(crate) $field: $kind,)+ }
+
+        impl Wire for $name {
+            fn put(&self, out: &mut Vec<u8>) {
+                $(self.$field.put(out);)+
+            }
+
+            fn take(bytes: &mut &[u8]) -> Option<Self> {
+                Some(Self { $($field: Wire::take(bytes)?,)+ })
+            }
+        }
+    };
+}
+
+macro_rules! wire_enum {
+    ($(#[$meta:meta])* $name:ident {
+        $($(#[$doc:meta])* $tag:literal $variant:ident $({ $($field:ident: $kind:ty),+ })?,)+
+    }) => {
+        $(#[$meta])*
+        pub(crate) enum $name { $($(#[$doc])* $variant $({ $($field: $kind),+ })?,)+ }
+
+        impl Wire for $name {
+            fn put(&self, out: &mut Vec<u8>) {
+                match self {
+                    $(Self::$variant $({ $($field),+ })? => {
+                        out.push($tag);
+                        $($($field.put(out);)+)?
+                    })+
+                }
+            }
+
+            fn take(bytes: &mut &[u8]) -> Option<Self> {
+                match bytes.split_off_first()? {
+                    $($tag => Some(Self::$variant $({ $($field: Wire::take(bytes)?),+ })?),)+
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+wire_enum! {
+    /// What a tree may do beneath a path.
+    #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+    Access {
+        0 Write,
+        1 Device,
+        2 Read,
+        /// Covered with an empty mount. Only for namespaces.
+        3 Hidden,
+    }
+}
+
+wire_struct! {
+    /// A sandbox. It comes first, in a memory file, with the broker's socket if there is a broker.
+    Setup {
+        namespaces: bool,
+        private_network: bool,
+        /// 0 for no Landlock.
+        landlock_abi: u64,
+        /// The seccomp program; none when nothing is confined.
+        filter: Option<OsString>,
+        /// The folder to create for this sandbox, within the scratch root.
+        home: PathBuf,
+        support_files: Vec<(PathBuf, OsString)>,
+        /// Paths without links, each after its ancestors.
+        paths: Vec<(PathBuf, Access)>,
+        /// The links that lead to those paths, and their targets.
+        links: Vec<(PathBuf, PathBuf)>,
+        workspace: Option<PathBuf>,
+        max_file_size: Option<u64>,
+        /// Whether trees get terminals: a controlling one, and new ones of their own.
+        terminal: bool,
+    }
+}
+
+wire_struct! {
+    Command {
+        argv: Vec<OsString>,
+        env: Vec<(OsString, OsString)>,
+    }
+}
+
+wire_enum! {
+    /// From the host to the keeper.
+    Request {
+        /// Comes with a file for the parent's errors.
+        0 StartParent { command: Command },
+        /// Comes with the tree's socket, then a descriptor for each slot that is true; the others get `/dev/null`.
+        /// With no command, the parent forks the leader.
+        1 Spawn { name: PathBuf, command: Option<Command>, slots: Vec<bool> },
+    }
+}
+
+wire_struct! {
+    #[derive(Clone, Copy)]
+    Caps {
+        memory: u64,
+        tasks: u64,
+        scratch: u64,
+        timeout_ms: Option<u64>,
+    }
+}
+
+wire_enum! {
+    /// From the host to a watcher. Closing the socket kills the tree and removes its scratch space.
+    Order {
+        0 Watch { caps: Caps },
+        /// Answers with `Measured`, and lifts the time limit.
+        1 Measure,
+        /// As `Measure`, then kills.
+        2 Finish,
+        3 Kill,
+        4 Terminate,
+    }
+}
+
+wire_struct! {
+    #[derive(Debug, Clone, Copy, Default)]
+    Measures {
+        cpu_ns: u64,
+        peak_memory: u64,
+    }
+}
+
+wire_enum! {
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    Stage {
+        0 Scratch,
+        1 Namespaces,
+        2 Grant,
+        3 Confine,
+        4 Program,
+        /// The parent did not fork the leader.
+        5 Parent,
+        6 Supervisor,
+    }
+}
+
+wire_enum! {
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    Cause {
+        /// With the status as `wait` gives it, unless the leader's parent died first.
+        0 Exited { status: Option<u64> },
+        1 Killed,
+        2 Memory,
+        3 Tasks,
+        4 Scratch,
+        5 Timeout,
+    }
+}
+
+wire_enum! {
+    /// From the supervisor to the host.
+    #[derive(Debug)]
+    Event {
+        /// From the keeper, the sandbox can start trees. From a watcher, the leader is about to run.
+        0 Ready,
+        1 Failed { stage: Stage, message: String },
+        2 Measured { measures: Measures },
+        /// Every process of the tree is dead.
+        3 Ended { cause: Cause, measures: Measures },
+    }
+}

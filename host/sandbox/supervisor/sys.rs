@@ -1,0 +1,384 @@
+//! The system calls that `std` lacks. All of the supervisor's `unsafe` is here.
+//!
+//! The supervisor has one thread, so a fork may go on to run any code.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, OsStr, c_char, c_int, c_long, c_void};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+pub(crate) use crate::numbers::*;
+
+unsafe extern "C" {
+    fn syscall(number: c_long, ...) -> c_long;
+    fn signal(signal: c_int, handler: usize) -> usize;
+    safe fn _exit(code: c_int) -> !;
+    safe fn geteuid() -> u32;
+    safe fn getegid() -> u32;
+}
+
+/// Makes a system call.
+///
+/// # Safety
+/// Each argument that the call treats as a pointer must be valid for what the call does with it.
+unsafe fn call<const N: usize>(number: c_long, arguments: [usize; N]) -> io::Result<usize> {
+    let argument = |index: usize| arguments.get(index).copied().unwrap_or(0);
+    loop {
+        // SAFETY: the caller vouches for the arguments.
+        let result =
+            unsafe { syscall(number, argument(0), argument(1), argument(2), argument(3), argument(4), argument(5)) };
+        match usize::try_from(result).map_err(|_| io::Error::last_os_error()) {
+            Err(why) if why.kind() == io::ErrorKind::Interrupted => {}
+            result => return result,
+        }
+    }
+}
+
+/// Makes a system call that returns a new descriptor.
+///
+/// # Safety
+/// As for [`call`].
+unsafe fn call_for_fd<const N: usize>(number: c_long, arguments: [usize; N]) -> io::Result<OwnedFd> {
+    // SAFETY: the caller vouches for the arguments, and nothing else owns a new descriptor.
+    unsafe { call(number, arguments).map(|fd| OwnedFd::from_raw_fd(fd as RawFd)) }
+}
+
+fn address<T: ?Sized>(value: &T) -> usize {
+    (value as *const T).cast::<c_void>().expose_provenance()
+}
+
+fn address_mut<T: ?Sized>(value: &mut T) -> usize {
+    (value as *mut T).cast::<c_void>().expose_provenance()
+}
+
+fn raw(fd: BorrowedFd) -> usize {
+    fd.as_raw_fd() as usize
+}
+
+fn c_string(text: impl AsRef<OsStr>) -> io::Result<CString> {
+    Ok(CString::new(text.as_ref().as_bytes())?)
+}
+
+pub(crate) fn exit(code: c_int) -> ! {
+    _exit(code)
+}
+
+/// Forks into new namespaces. Gives the child's pid in the parent, and none in the child.
+pub(crate) fn fork(namespaces: usize) -> io::Result<Option<u32>> {
+    // SAFETY: with no stack and no shared memory this is a plain fork, of a process that has one thread.
+    unsafe { call(SYS_CLONE, [namespaces | SIGCHLD]).map(|pid| (pid != 0).then_some(pid as u32)) }
+}
+
+pub(crate) fn unshare(namespaces: usize) -> io::Result<()> {
+    // SAFETY: no pointers.
+    unsafe { call(SYS_UNSHARE, [namespaces]).map(drop) }
+}
+
+pub(crate) fn new_session() -> io::Result<()> {
+    // SAFETY: no arguments.
+    unsafe { call(SYS_SETSID, []).map(drop) }
+}
+
+pub(crate) fn user_and_group() -> (u32, u32) {
+    (geteuid(), getegid())
+}
+
+/// A `prctl` option that takes only numbers.
+pub(crate) fn prctl(option: Prctl, first: usize, second: usize) -> io::Result<()> {
+    // SAFETY: none of these options takes a pointer.
+    unsafe { call(SYS_PRCTL, [option as usize, first, second]).map(drop) }
+}
+
+/// Sets the permitted and effective capabilities, unless none are given, and the inheritable ones.
+pub(crate) fn set_capabilities(held: Option<u32>, inheritable: u32) -> io::Result<()> {
+    let (mut header, mut sets) = ([0x2008_0522_u32, 0], [0_u32; 6]);
+    // SAFETY: version 3 takes this header and two triples of effective, permitted and inheritable bits.
+    unsafe {
+        match held {
+            Some(held) => sets[..2].fill(held),
+            None => drop(call(SYS_CAPGET, [address_mut(&mut header), address_mut(&mut sets)])?),
+        }
+        sets[2] = inheritable;
+        call(SYS_CAPSET, [address_mut(&mut header), address(&sets)]).map(drop)
+    }
+}
+
+pub(crate) fn set_limit(resource: usize, value: u64) -> io::Result<()> {
+    let mut limits = [0_u64; 2];
+    // SAFETY: both calls take a soft and a hard limit.
+    unsafe {
+        call(SYS_PRLIMIT, [0, resource, 0, address_mut(&mut limits)])?;
+        call(SYS_PRLIMIT, [0, resource, address(&limits.map(|old| old.min(value)))]).map(drop)
+    }
+}
+
+/// Blocks every signal, or none.
+pub(crate) fn block_signals(all: bool) -> io::Result<()> {
+    let set = if all { u64::MAX } else { 0 };
+    // SAFETY: the kernel's signal set is 8 bytes.
+    unsafe { call(SYS_SIGPROCMASK, [SIG_SETMASK, address(&set), 0, 8]).map(drop) }
+}
+
+/// Ignores a signal, or gives it its default action. Ignoring `SIGCHLD` has the kernel reap children.
+pub(crate) fn ignore_signal(number: usize, ignore: bool) {
+    // SAFETY: 0 and 1 are `SIG_DFL` and `SIG_IGN`, so no code of ours becomes a handler.
+    unsafe { signal(number as c_int, usize::from(ignore)) };
+}
+
+/// A descriptor that is readable once a child has ended.
+pub(crate) fn child_signals() -> io::Result<OwnedFd> {
+    let set = 1_u64 << (SIGCHLD - 1);
+    // SAFETY: the kernel's signal set is 8 bytes.
+    unsafe { call_for_fd(SYS_SIGNALFD, [usize::MAX, address(&set), 8, O_CLOEXEC | O_NONBLOCK]) }
+}
+
+pub(crate) struct Reaped {
+    pub(crate) pid: u32,
+    pub(crate) status: u64,
+    pub(crate) cpu_ns: u64,
+    pub(crate) peak_memory: u64,
+}
+
+/// Reaps a child. Fails when there are no children, and gives none if `block` is false and all still run.
+pub(crate) fn reap(block: bool) -> io::Result<Option<Reaped>> {
+    let (mut status, mut usage) = (0_u32, [0_u64; 18]);
+    let options = WAIT_ALL | usize::from(!block);
+    // SAFETY: `struct rusage` is 18 longs.
+    let pid = unsafe { call(SYS_WAIT4, [usize::MAX, address_mut(&mut status), options, address_mut(&mut usage)])? };
+    let cpu_ns = (usage[0] + usage[2]) * 1_000_000_000 + (usage[1] + usage[3]) * 1000;
+    Ok((pid != 0).then_some(Reaped { pid: pid as u32, status: status.into(), cpu_ns, peak_memory: usage[4] * 1024 }))
+}
+
+pub(crate) fn pidfd(pid: u32) -> io::Result<OwnedFd> {
+    // SAFETY: no pointers.
+    unsafe { call_for_fd(SYS_PIDFD_OPEN, [pid as usize, 0]) }
+}
+
+/// Signals the process that a pidfd or an open `/proc` entry holds, or the group that it leads.
+pub(crate) fn send_signal(process: BorrowedFd, signal: usize, group: bool) -> io::Result<()> {
+    let flags = if group { PIDFD_SIGNAL_PROCESS_GROUP } else { 0 };
+    // SAFETY: the one pointer may be null.
+    unsafe { call(SYS_PIDFD_SEND_SIGNAL, [raw(process), signal, 0, flags]).map(drop) }
+}
+
+/// The processor time of all of a process's threads.
+pub(crate) fn cpu_ns(pid: u32) -> io::Result<u64> {
+    let (clock, mut time) = ((!(pid as i32) << 3) | 2, [0_u64; 2]);
+    // SAFETY: `struct timespec` is two longs.
+    unsafe { call(SYS_CLOCK_GETTIME, [clock as usize, address_mut(&mut time)])? };
+    Ok(time[0] * 1_000_000_000 + time[1])
+}
+
+/// Waits until one of the descriptors is readable or closed, and says which are.
+pub(crate) fn poll<const N: usize>(fds: [Option<BorrowedFd>; N], timeout: Option<Duration>) -> [bool; N] {
+    poll_for(fds.map(|fd| (fd, POLLIN)), timeout)
+}
+
+/// Waits until `fd` is readable. Fails if the other end of `socket` closes first.
+pub(crate) fn wait_unless_closed(fd: BorrowedFd, socket: BorrowedFd) -> io::Result<()> {
+    let [readable, _] = poll_for([(Some(fd), POLLIN), (Some(socket), 0)], None);
+    if readable { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+}
+
+fn poll_for<const N: usize>(fds: [(Option<BorrowedFd>, i16); N], timeout: Option<Duration>) -> [bool; N] {
+    #[repr(C)]
+    struct Entry(RawFd, i16, i16);
+    let mut entries = fds.map(|(fd, events)| Entry(fd.map_or(-1, |fd| fd.as_raw_fd()), events, 0));
+    let mut time = timeout.map(|time| [time.as_secs(), time.subsec_nanos().into()]);
+    // SAFETY: the entries are `struct pollfd`, and the time is null or a `struct timespec`.
+    let _ = unsafe { call(SYS_PPOLL, [address_mut(&mut entries), N, time.as_mut().map_or(0, address_mut)]) };
+    entries.map(|entry| entry.2 != 0)
+}
+
+pub(crate) fn socket_pair() -> io::Result<(OwnedFd, OwnedFd)> {
+    let mut fds = [0 as RawFd; 2];
+    // SAFETY: the call fills in two new descriptors, which nothing else owns.
+    unsafe {
+        call(SYS_SOCKETPAIR, [AF_UNIX, SOCK_SEQPACKET | O_CLOEXEC, 0, address_mut(&mut fds)])?;
+        Ok((OwnedFd::from_raw_fd(fds[0]), OwnedFd::from_raw_fd(fds[1])))
+    }
+}
+
+/// `struct cmsghdr` for `SCM_RIGHTS`, with its descriptors.
+#[repr(C)]
+struct Rights {
+    length: usize,
+    level_and_type: [c_int; 2],
+    fds: [RawFd; 32],
+}
+
+const RIGHTS_HEADER: usize = std::mem::offset_of!(Rights, fds);
+
+pub(crate) fn send(socket: BorrowedFd, bytes: &[u8], fds: &[BorrowedFd]) -> io::Result<()> {
+    let mut rights = Rights { length: RIGHTS_HEADER + 4 * fds.len(), level_and_type: [1, 1], fds: [0; 32] };
+    fds.iter().enumerate().for_each(|(index, fd)| rights.fds[index] = fd.as_raw_fd());
+    let vector = [address(bytes), bytes.len()];
+    let header = [0, 0, address(&vector), 1, address(&rights), if fds.is_empty() { 0 } else { rights.length }, 0];
+    // SAFETY: the header is a `struct msghdr` whose parts outlive the call.
+    unsafe { call(SYS_SENDMSG, [raw(socket), address(&header), MSG_NOSIGNAL]).map(drop) }
+}
+
+/// The next message and its descriptors, or none at the end of the stream.
+pub(crate) fn receive(socket: BorrowedFd, most: usize) -> Option<(Vec<u8>, Vec<OwnedFd>)> {
+    let mut bytes = Vec::<u8>::with_capacity(most);
+    let mut rights = Rights { length: 0, level_and_type: [0, 0], fds: [0; 32] };
+    let vector = [address_mut(bytes.spare_capacity_mut()), most];
+    let mut header = [0, 0, address(&vector), 1, address_mut(&mut rights), size_of::<Rights>(), 0];
+    // SAFETY: the header is a `struct msghdr` whose parts outlive the call. The kernel has written as many bytes as
+    // it returns, and the descriptors that it lists are new.
+    unsafe {
+        let length = call(SYS_RECVMSG, [raw(socket), address_mut(&mut header), MSG_CMSG_CLOEXEC]).ok()?;
+        bytes.set_len(length);
+        let count = rights.length.saturating_sub(RIGHTS_HEADER) / 4;
+        let fds = rights.fds[..count].iter().map(|fd| OwnedFd::from_raw_fd(*fd)).collect();
+        (length > 0).then_some((bytes, fds))
+    }
+}
+
+/// Takes the socket that came as the standard input, and closes whatever else the host leaked. Call it once, first.
+pub(crate) fn take_inherited() -> io::Result<OwnedFd> {
+    // SAFETY: at the start of `main`, nothing owns any descriptor above 2.
+    unsafe {
+        call(SYS_CLOSE_RANGE, [3, u32::MAX as usize, 0])?;
+        let socket = call_for_fd(SYS_FCNTL, [0, F_DUPFD_CLOEXEC, 3])?;
+        call(SYS_DUP3, [1, 0, 0])?;
+        Ok(socket)
+    }
+}
+
+/// A copy of a descriptor that is out of the way of the first `count`.
+pub(crate) fn duplicate_above(fd: BorrowedFd, count: usize) -> io::Result<OwnedFd> {
+    // SAFETY: no pointers.
+    unsafe { call_for_fd(SYS_FCNTL, [raw(fd), F_DUPFD_CLOEXEC, count]) }
+}
+
+/// Runs a program with these as its first descriptors. On failure the caller must exit without using any of those.
+pub(crate) fn exec(argv: &[CString], env: &[CString], fds: &[OwnedFd]) -> io::Error {
+    let pointers = |strings: &[CString]| -> Vec<*const c_char> {
+        strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
+    };
+    let (argv, env) = (pointers(argv), pointers(env));
+    // SAFETY: the descriptors that are replaced are never used again, and both lists end in a null pointer.
+    let failed = unsafe {
+        let mut slots = fds.iter().enumerate();
+        let placed = slots.try_for_each(|(slot, fd)| call(SYS_DUP3, [fd.as_raw_fd() as usize, slot, 0]).map(drop));
+        placed.and_then(|()| call(SYS_EXECVE, [argv[0].expose_provenance(), address(&argv[..]), address(&env[..])]))
+    };
+    failed.err().unwrap_or_else(|| io::ErrorKind::Other.into())
+}
+
+/// Opens a path, failing if any part of it is a link. Without a folder, the path is absolute.
+pub(crate) fn open(folder: Option<BorrowedFd>, path: impl AsRef<OsStr>, flags: usize) -> io::Result<OwnedFd> {
+    let (path, how) = (c_string(path)?, [(flags | O_CLOEXEC) as u64, 0, RESOLVE_NO_SYMLINKS]);
+    // SAFETY: the path ends in a NUL, and `how` is a `struct open_how`.
+    unsafe { call_for_fd(SYS_OPENAT2, [folder.map_or(AT_FDCWD, raw), address(&*path), address(&how), 24]) }
+}
+
+pub(crate) fn make_folder(folder: BorrowedFd, name: impl AsRef<OsStr>) -> io::Result<()> {
+    let name = c_string(name)?;
+    // SAFETY: the name ends in a NUL.
+    unsafe { call(SYS_MKDIRAT, [raw(folder), address(&*name), 0o700]).map(drop) }
+}
+
+pub(crate) fn remove(folder: BorrowedFd, name: impl AsRef<OsStr>, is_folder: bool) -> io::Result<()> {
+    let name = c_string(name)?;
+    // SAFETY: the name ends in a NUL.
+    unsafe { call(SYS_UNLINKAT, [raw(folder), address(&*name), if is_folder { AT_REMOVEDIR } else { 0 }]).map(drop) }
+}
+
+/// The memory that a tmpfs holds: its contents, and an estimate for each file's own record.
+pub(crate) fn tmpfs_bytes(root: BorrowedFd) -> io::Result<u64> {
+    let mut facts = [0_u64; 15];
+    // SAFETY: `struct statfs` is 15 longs.
+    unsafe { call(SYS_FSTATFS, [raw(root), address_mut(&mut facts)])? };
+    let [_, block_size, blocks, free_blocks, _, files, free_files, ..] = facts;
+    Ok((blocks - free_blocks) * block_size + (files - free_files) * 1024)
+}
+
+pub(crate) fn mount(kind: &str, target: impl AsRef<OsStr>, flags: usize, options: &str) -> io::Result<()> {
+    let (kind, target, options) = (c_string(kind)?, c_string(target)?, c_string(options)?);
+    let arguments = [address(&*kind), address(&*target), address(&*kind), flags, address(&*options)];
+    // SAFETY: each string ends in a NUL.
+    unsafe { call(SYS_MOUNT, arguments).map(drop) }
+}
+
+/// A detached copy of the mounts at and beneath an open path.
+pub(crate) fn clone_mounts(path: BorrowedFd) -> io::Result<OwnedFd> {
+    let flags = OPEN_TREE_CLONE | O_CLOEXEC | AT_EMPTY_PATH | AT_RECURSIVE;
+    // SAFETY: the empty string ends in a NUL.
+    unsafe { call_for_fd(SYS_OPEN_TREE, [raw(path), address(c""), flags]) }
+}
+
+pub(crate) fn restrict_mount(mount: BorrowedFd, attributes: u64, recursive: bool) -> io::Result<()> {
+    let (flags, change) = (AT_EMPTY_PATH | if recursive { AT_RECURSIVE } else { 0 }, [attributes, 0, 0, 0]);
+    // SAFETY: the empty string ends in a NUL, and `change` is a `struct mount_attr`.
+    unsafe { call(SYS_MOUNT_SETATTR, [raw(mount), address(c""), flags, address(&change), 32]).map(drop) }
+}
+
+pub(crate) fn attach_mount(mount: BorrowedFd, target: BorrowedFd) -> io::Result<()> {
+    let arguments = [raw(mount), address(c""), raw(target), address(c""), MOVE_MOUNT_BOTH_EMPTY];
+    // SAFETY: the empty strings end in a NUL.
+    unsafe { call(SYS_MOVE_MOUNT, arguments).map(drop) }
+}
+
+/// Makes the working directory the root, and lets go of the old one.
+pub(crate) fn pivot_here() -> io::Result<()> {
+    // SAFETY: the strings end in a NUL.
+    unsafe {
+        call(SYS_PIVOT_ROOT, [address(c"."), address(c".")])?;
+        call(SYS_UMOUNT, [address(c"."), MNT_DETACH]).map(drop)
+    }
+}
+
+pub(crate) fn raise_loopback() -> io::Result<()> {
+    let mut request = [0_u8; 40];
+    request[..2].copy_from_slice(b"lo");
+    request[16..18].copy_from_slice(&IFF_UP.to_ne_bytes());
+    // SAFETY: the request is a `struct ifreq`.
+    unsafe {
+        let socket = call_for_fd(SYS_SOCKET, [AF_INET, SOCK_DGRAM | O_CLOEXEC, 0])?;
+        call(SYS_IOCTL, [socket.as_raw_fd() as usize, SIOCSIFFLAGS, address(&request)]).map(drop)
+    }
+}
+
+pub(crate) fn take_terminal(terminal: BorrowedFd) -> io::Result<()> {
+    // SAFETY: this request takes a number.
+    unsafe { call(SYS_IOCTL, [raw(terminal), TIOCSCTTY, 0]).map(drop) }
+}
+
+/// `attributes` are the handled file rights, the handled network rights and the scopes.
+pub(crate) fn landlock_ruleset(attributes: [u64; 3]) -> io::Result<OwnedFd> {
+    // SAFETY: this is a `struct landlock_ruleset_attr`. Older kernels accept the fields that they lack as zeros.
+    unsafe { call_for_fd(SYS_LANDLOCK_CREATE_RULESET, [address(&attributes), 24, 0]) }
+}
+
+pub(crate) fn landlock_allow(ruleset: BorrowedFd, path: BorrowedFd, rights: u64) -> io::Result<()> {
+    #[repr(C, packed)]
+    struct PathBeneath(u64, RawFd);
+    let rule = PathBeneath(rights, path.as_raw_fd());
+    // SAFETY: rule type 1 takes this structure.
+    unsafe { call(SYS_LANDLOCK_ADD_RULE, [raw(ruleset), 1, address(&rule), 0]).map(drop) }
+}
+
+pub(crate) fn landlock_enforce(ruleset: BorrowedFd) -> io::Result<()> {
+    // SAFETY: no pointers.
+    unsafe { call(SYS_LANDLOCK_RESTRICT_SELF, [raw(ruleset), 0]).map(drop) }
+}
+
+/// Installs a seccomp program, and gives the descriptor on which its notifications arrive if `listen` is set.
+pub(crate) fn install_filter(program: &[u8], listen: bool) -> io::Result<Option<OwnedFd>> {
+    let header = [program.len() / 8, address(program)];
+    let install = |flags: usize| [SECCOMP_SET_MODE_FILTER, flags, address(&header)];
+    // SAFETY: the header is a `struct sock_fprog`, on these little-endian machines.
+    unsafe {
+        if !listen {
+            return call(SYS_SECCOMP, install(0)).map(|_| None);
+        }
+        // Since Linux 5.19, a signal cannot interrupt a call that the broker has begun to serve.
+        call_for_fd(SYS_SECCOMP, install(SECCOMP_NEW_LISTENER | SECCOMP_WAIT_KILLABLE))
+            .or_else(|_| call_for_fd(SYS_SECCOMP, install(SECCOMP_NEW_LISTENER)))
+            .map(Some)
+    }
+}

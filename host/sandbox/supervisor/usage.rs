@@ -1,0 +1,154 @@
+//! Enforces limits without cgroups, by sampling what a tree uses.
+
+use std::collections::HashSet;
+use std::fs;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use crate::cell::Cell;
+use crate::members::{Members, Process, field};
+use crate::protocol::{Caps, Cause, Measures};
+use crate::{folders, sys};
+
+const BUSY_INTERVAL: Duration = Duration::from_millis(5);
+const IDLE_INTERVAL: Duration = Duration::from_millis(40);
+const FILES_INTERVAL: Duration = Duration::from_millis(50);
+/// `/proc` counts time in hundredths of a second on every machine.
+const TICK_NS: u64 = 10_000_000;
+
+pub(crate) struct Meter {
+    pub(crate) caps: Caps,
+    pub(crate) next_sample: Instant,
+    interval: Duration,
+    next_file_sample: Instant,
+    /// What open memory files held at the last look.
+    memory_files: u64,
+}
+
+/// Memory in use: the process's own, and what it shares through tmpfs, memory files and shared maps.
+#[derive(Default, Clone, Copy)]
+struct Memory {
+    private: u64,
+    shared: u64,
+}
+
+impl Memory {
+    fn add(&mut self, text: &str, [private, swapped, shared]: [&str; 3]) {
+        let bytes = |name| field(text, name).unwrap_or(0) * 1024;
+        self.private += bytes(private) + bytes(swapped);
+        self.shared += bytes(shared);
+    }
+
+    /// A mapped file in memory shows up both in `shared` and in `in_files`, so only the larger counts.
+    fn total(self, in_files: u64) -> u64 {
+        self.private + self.shared.max(in_files)
+    }
+}
+
+const RESIDENT: [&str; 3] = ["RssAnon:", "VmSwap:", "RssShmem:"];
+const PROPORTIONAL: [&str; 3] = ["Pss_Anon:", "SwapPss:", "Pss_Shmem:"];
+
+impl Meter {
+    pub(crate) fn new(caps: Caps) -> Self {
+        let now = Instant::now();
+        let (next_sample, next_file_sample) = (now + BUSY_INTERVAL, now + BUSY_INTERVAL);
+        Self { caps, next_sample, interval: BUSY_INTERVAL, next_file_sample, memory_files: 0 }
+    }
+
+    /// Measures the whole tree, and names the limit that it has passed. `ended_ns` is the time of reaped members.
+    pub(crate) fn sample(
+        &mut self,
+        members: &Members,
+        cell: &Cell,
+        ended_ns: u64,
+        measures: &mut Measures,
+    ) -> Option<Cause> {
+        let started = Instant::now();
+        let (mut memory, mut tasks, mut cpu_ns) = (Memory::default(), 0, ended_ns);
+        members.walk(|process, status| {
+            tasks += field(status, "Threads:").unwrap_or(1);
+            memory.add(&with_memory(process, status.into(), "status", RESIDENT[0]), RESIDENT);
+            cpu_ns += cpu_with_children(process);
+            tasks <= self.caps.tasks
+        });
+        let busy = cpu_ns != measures.cpu_ns;
+        measures.cpu_ns = measures.cpu_ns.max(cpu_ns);
+        if tasks > self.caps.tasks {
+            return Some(Cause::Tasks);
+        }
+        // Sampling keeps to a small share of a core, and slows down while the tree sleeps.
+        let wanted = if busy { started.elapsed() * 30 } else { self.interval * 2 };
+        self.interval = wanted.clamp(BUSY_INTERVAL, IDLE_INTERVAL);
+        if busy && started >= self.next_file_sample && self.files_are_past_limit(members, cell) {
+            return Some(Cause::Scratch);
+        }
+        let in_tmpfs: u64 = cell.in_memory.iter().filter_map(|root| sys::tmpfs_bytes(root.as_fd()).ok()).sum();
+        let in_files = in_tmpfs + self.memory_files;
+        if memory.total(in_files) > self.caps.memory {
+            // Forked processes share pages, which the quick figures count once for each of them.
+            memory = Memory::default();
+            members.walk(|process, status| {
+                match with_memory(process, process.read("smaps_rollup"), "smaps_rollup", PROPORTIONAL[0]) {
+                    exact if exact.contains(PROPORTIONAL[0]) => memory.add(&exact, PROPORTIONAL),
+                    _ => memory.add(status, RESIDENT),
+                }
+                true
+            });
+        }
+        measures.peak_memory = measures.peak_memory.max(memory.total(in_files));
+        self.next_sample = Instant::now() + self.interval;
+        (memory.total(in_files) > self.caps.memory).then_some(Cause::Memory)
+    }
+
+    /// Counts the scratch folder, and files that are open but have no name: on disk as scratch, else as memory.
+    fn files_are_past_limit(&mut self, members: &Members, cell: &Cell) -> bool {
+        let started = Instant::now();
+        let device = |root: &std::os::fd::OwnedFd| Some(fs::File::from(root.try_clone().ok()?).metadata().ok()?.dev());
+        let in_memory: Vec<u64> = cell.in_memory.iter().filter_map(device).collect();
+        let (mut on_disk, mut seen) = (folders::size(cell.scratch.as_fd(), self.caps.scratch), HashSet::new());
+        self.memory_files = 0;
+        members.walk(|process, _| {
+            for path in process.list("fd") {
+                let Ok(file) = fs::metadata(&path) else { continue };
+                let counted = in_memory.contains(&file.dev());
+                if file.is_file() && file.nlink() == 0 && !counted && seen.insert((file.dev(), file.ino())) {
+                    let is_memfd =
+                        fs::read_link(&path).is_ok_and(|name| name.as_os_str().as_bytes().starts_with(b"/memfd:"));
+                    let total = if is_memfd { &mut self.memory_files } else { &mut on_disk };
+                    *total = total.saturating_add(file.blocks() * 512);
+                }
+            }
+            true
+        });
+        self.next_file_sample = Instant::now() + (started.elapsed() * 20).clamp(FILES_INTERVAL, Duration::from_secs(2));
+        on_disk > self.caps.scratch
+    }
+}
+
+/// Adds the leader's own figures, which is quick enough for the end of every call. Gives its memory in use.
+pub(crate) fn measure_leader(leader: &Process, measures: &mut Measures) -> u64 {
+    let (status, mut memory) = (leader.read("status"), Memory::default());
+    memory.add(&status, RESIDENT);
+    measures.cpu_ns = measures.cpu_ns.max(sys::cpu_ns(leader.pid).unwrap_or(0));
+    measures.peak_memory = measures.peak_memory.max(field(&status, "VmHWM:").unwrap_or(0) * 1024);
+    memory.total(0)
+}
+
+/// A process whose first thread has exited shows its memory only through the other threads.
+fn with_memory(process: &Process, text: String, file: &str, mark: &str) -> String {
+    if text.contains(mark) {
+        return text;
+    }
+    let mut of_threads = process.threads().map(|thread| process.read(&format!("task/{thread}/{file}")));
+    of_threads.find(|text| text.contains(mark)).unwrap_or(text)
+}
+
+/// The processor time of a process and of the children that it has reaped.
+fn cpu_with_children(process: &Process) -> u64 {
+    let stat = process.read("stat");
+    let fields = stat.rsplit_once(") ").map_or("", |(_, fields)| fields).split(' ');
+    let children: u64 = fields.skip(13).take(2).filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
+    sys::cpu_ns(process.pid).unwrap_or(0) + children * TICK_NS
+}
