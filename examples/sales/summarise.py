@@ -15,15 +15,17 @@ COLUMNS = ("region", "quantity", "unit_price")
 
 def handler(input: dict[str, str]) -> dict[str, object]:
     revenue: dict[str, Decimal] = defaultdict(Decimal)
+    spellings: dict[str, str] = {}
     orders = 0
     for line, (region, quantity, price) in read_rows(Path(input.get("csv", "sales.csv"))):
         if not region:
             raise ValueError(f"line {line} has no region")
+        region = spellings.setdefault(region.casefold().rstrip("."), region)
         revenue[region] += number(quantity, line) * number(price, line)
         orders += 1
     regions = {name: round(amount, 2) for name, amount in sorted(revenue.items(), key=lambda item: -item[1])}
     table = "".join(f"| {name} | {amount:,} |\n" for name, amount in regions.items())
-    Path("report.md").write_text(f"# Sales\n\n| Region | Revenue |\n|---|---:|\n{table}")
+    Path("report.md").write_text(f"# Sales\n\n| Region | Revenue |\n|---|---:|\n{table}", encoding="utf-8")
     return {"orders": orders, "total": round(sum(revenue.values(), Decimal()), 2), "regions": regions}
 
 
@@ -51,6 +53,11 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 def number(text: str, line: int) -> Decimal:
     """Takes a decimal point or comma, but never guesses whether 1,200 or 1.200 is above a thousand."""
-    if not re.fullmatch(r"[-+]?\d*[.,]?\d+", text) or re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", text):
+    plain = text.replace("\N{MINUS SIGN}", "-").replace(" ", "")
+    if "," in plain and "." in plain:
+        plain = plain.replace(min(",.", key=plain.index), "")
+    elif re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", plain):
+        raise ValueError(f"line {line}: {text!r} is ambiguous; write it with no thousands mark, or with more decimals")
+    if not re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", plain):
         raise ValueError(f"line {line}: write {text!r} as a plain number, such as 1200 or 18.50")
-    return Decimal(text.replace(",", "."))
+    return Decimal(plain.replace(",", "."))

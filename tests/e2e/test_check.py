@@ -51,6 +51,7 @@ def test_a_bare_sidecar_gets_every_cause_and_fix_at_once(handler):
         ({"HANDLER_PYTHON": "/bin/false"}, False),
         ({"HANDLER_SANDBOX": "landlock", "HANDLER_LANDLOCK_ABI": "0"}, False),
         ({"HANDLER_SANDBOX": "off", "HANDLER_REQUIRE": "files"}, False),
+        ({"HANDLER_CONFIG": "gone.toml"}, False),
         ({"HANDLER_ALLOW_EXEC": "false"}, False),
     ],
     ids=str,

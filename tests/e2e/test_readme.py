@@ -51,8 +51,9 @@ def summarise(handler, contents):
         lambda text: text.replace(",", "\t").encode("utf-16"),
         lambda text: text.replace(",", ";").replace(".", ",").encode("cp1252"),
         lambda text: "Sales in March\n\n" + text.replace("unit_price", "Unit Price") + ",,,,\n",
+        lambda text: text.replace("1249.00", '"1,249.00"').replace("18.50", "1.85E+01").replace("10,North", "10,NORTH"),
     ],
-    ids=["excel-utf8", "excel-unicode-text", "excel-german", "title-and-empty-rows"],
+    ids=["excel-utf8", "excel-unicode-text", "excel-german", "title-and-empty-rows", "typed-by-hand"],
 )
 def test_the_sales_example_reads_what_spreadsheets_save(handler, save):
     assert summarise(handler, save((SALES / "sales.csv").read_text()))["output"] == TOTALS
@@ -60,4 +61,4 @@ def test_the_sales_example_reads_what_spreadsheets_save(handler, save):
 
 def test_the_sales_example_does_not_guess_at_a_number(handler):
     error = summarise(handler, (SALES / "sales.csv").read_text().replace("1200", "1.200"))["error"]
-    assert "line 8: write '1.200'" in error["message"]
+    assert "line 8: '1.200' is ambiguous" in error["message"]

@@ -99,9 +99,10 @@ def test_allow_exec_false_anywhere_refuses(handler, where):
     assert error["kind"] == "denied" and "allow_exec" in error["message"]
 
 
-def test_naming_another_file_does_not_lift_the_projects_refusal(handler):
+def test_another_file_does_not_lift_the_projects_refusal(handler):
     handler.write("handler.toml", "allow_exec = false")
     assert handler.python(ECHO, "--config", handler.write("empty.toml", ""))["error"]["kind"] == "denied"
+    assert handler.python(ECHO, cwd=handler.write("inner/handler.toml", "").parent)["error"]["kind"] == "denied"
 
 
 @pytest.mark.parametrize("whose", ["user", "project"])

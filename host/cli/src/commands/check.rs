@@ -3,10 +3,11 @@
 use std::process::ExitCode;
 
 use handler_host::{EnvCheck, Error, ErrorKind, Language, Limits};
+use serde_json::json;
 
 use crate::flags::PolicyFlags;
 use crate::settings::Settings;
-use crate::signals::Signals;
+use crate::signals::{Signal, Signals};
 use crate::{exit, print};
 
 #[derive(clap::Args)]
@@ -24,7 +25,10 @@ pub(crate) struct Args {
 pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
     let languages = args.languages.iter().map(|name| name.parse().map(Language::as_str));
     let languages = languages.collect::<Result<Vec<_>, _>>()?;
-    let settings = Settings::load(&args.policy)?;
+    let settings = match Settings::load(&args.policy) {
+        Err(error) if error.kind == ErrorKind::Denied => return Ok(show(&unreadable_settings(error)?, args.json)),
+        loaded => loaded?,
+    };
     let host = settings.host_builder(settings.policy(Limits::default())?).spares(0).build();
     let checked = super::block_on(async {
         let mut signals = Signals::catch()?;
@@ -35,13 +39,19 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
         host.shutdown().await;
         Ok(checked)
     })?;
-    let report = match checked {
-        Ok(report) => report,
-        Err(signal) => return Ok(signal.exit_code()),
-    };
-    let printed = if args.json { print::json(&report) } else { print::text(&print::harmless(&table(&report))) };
+    Ok(checked.map_or_else(Signal::exit_code, |report| show(&report, args.json)))
+}
+
+/// Without the settings, there is no telling what else to check.
+fn unreadable_settings(error: Error) -> Result<EnvCheck, Error> {
+    let check = json!({"name": "settings", "ok": false, "detail": error.message, "hint": error.hint});
+    serde_json::from_value(json!({"ok": false, "checks": [check], "protections": []})).map_err(|_| error)
+}
+
+fn show(report: &EnvCheck, json: bool) -> ExitCode {
+    let printed = if json { print::json(report) } else { print::text(&print::harmless(&table(report))) };
     let code = if report.ok { ExitCode::SUCCESS } else { exit::code(ErrorKind::Unavailable) };
-    Ok(printed.map_or_else(print::lost_output, |()| code))
+    printed.map_or_else(print::lost_output, |()| code)
 }
 
 fn table(report: &EnvCheck) -> String {

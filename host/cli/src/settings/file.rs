@@ -26,15 +26,15 @@ pub(super) fn is_same(one: &Path, other: &Path) -> bool {
     identity(one).is_some_and(|found| Some(found) == identity(other))
 }
 
-/// The nearest `handler.toml` in or above the current folder.
-pub(super) fn find_project() -> Option<PathBuf> {
-    let current = std::env::current_dir().ok()?;
+/// Every `handler.toml` in or above the current folder, so that an inner one cannot hide what an outer one tightens.
+pub(super) fn find_projects() -> Vec<PathBuf> {
+    let Ok(current) = std::env::current_dir() else { return Vec::new() };
     let is_ours = |folder: &&Path| {
         let (Ok(file), Ok(folder)) = (folder.join(NAME).symlink_metadata(), folder.metadata()) else { return false };
         // Anyone can leave a file in /tmp, and it must not stop other users' commands.
         folder.mode() & 0o002 == 0 || [0, rustix::process::geteuid().as_raw()].contains(&file.uid())
     };
-    current.ancestors().find(is_ours).map(|folder| folder.join(NAME))
+    current.ancestors().filter(is_ours).map(|folder| folder.join(NAME)).collect()
 }
 
 /// Reads a file. One that cannot be read may say `allow_exec = false`, so the error is `denied`.

@@ -61,10 +61,11 @@ impl Settings {
 
         let user = Places::from_env().config.map(|folder| folder.join(file::NAME)).filter(|path| file::may_exist(path));
         let is_trusted = |path: &PathBuf| user.iter().chain(&config).any(|trusted| file::is_same(path, trusted));
-        let project = file::find_project().filter(|path| !is_trusted(path));
-        let files = [(user, true), (project, false), (config.clone(), true)];
+        let projects = file::find_projects().into_iter().filter(|path| !is_trusted(path)).map(|path| (path, false));
+        let trusted = |path: &Option<PathBuf>| path.clone().map(|path| (path, true));
+        let files: Vec<_> = trusted(&user).into_iter().chain(projects).chain(trusted(&config)).collect();
         let (mut settings, mut chosen) = (Self { config, ..Self::default() }, Vec::new());
-        for (path, trusted) in files.into_iter().filter_map(|(path, trusted)| Some((path?, trusted))) {
+        for (path, trusted) in files {
             let (top, sections) = file::read(&path, trusted, profile.as_deref())?;
             settings.push(top, &path.to_string_lossy(), (!trusted).then(|| path.clone()));
             if let Some(found) = profile.as_ref().and_then(|name| sections.profiles.get(name)) {
