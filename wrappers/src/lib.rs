@@ -3,10 +3,12 @@
 
 mod node;
 mod python;
+mod session;
 mod wasi;
 
 pub use node::{JS_SHARED, NODE_ARGS, NODE_FILES, NODE_PROBE, node_standalone};
 pub use python::{PYTHON_FILES, PYTHON_PROBE, PYTHON_SHARED, python_standalone};
+pub use session::{SESSION_FILES, SESSION_LOCAL_SETUP, SESSION_REMOTE_KEEPER, SESSION_REMOTE_SETUP};
 pub use wasi::{WASI_JS_BOOT, WASI_PYTHON_BOOT, WASI_PYTHON_FILES};
 
 /// One file of a wrapper.

@@ -1,6 +1,5 @@
 //! The `handler` command: arguments, settings and printing. The work itself is the library's.
 
-#[allow(dead_code, reason = "for commands that talk to a server")]
 mod client;
 mod commands;
 mod exit;

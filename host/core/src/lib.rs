@@ -37,6 +37,7 @@ mod places;
 mod policy;
 mod process;
 mod request;
+pub mod session;
 mod wasi;
 
 pub use admission::{Load, RunningCall};

@@ -15,6 +15,7 @@ mod metrics;
 mod openapi;
 mod reply;
 mod server;
+mod sessions;
 mod sidecar;
 mod state_file;
 mod token;

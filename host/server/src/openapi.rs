@@ -33,7 +33,7 @@ struct Description;
 /// This description.
 #[utoipa::path(get, path = "/openapi.json", responses((status = 200, description = "OpenAPI 3.1.", body = Object)))]
 pub(crate) async fn describe() -> Response {
-    let mut description = Description::openapi();
+    let mut description = Description::openapi().merge_from(crate::sessions::Description::openapi());
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     description.components.get_or_insert_default().add_security_scheme("token", bearer);
     reply::json(StatusCode::OK, &description)

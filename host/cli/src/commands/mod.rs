@@ -4,6 +4,7 @@ mod check;
 mod reference;
 mod run;
 pub(crate) mod serve;
+pub(crate) mod session;
 mod warm;
 mod wrapper;
 
@@ -20,6 +21,8 @@ pub(crate) enum Command {
     Check(check::Args),
     /// Serve calls over HTTP: our own API, Dify's sandbox API and Lambda's Invoke API
     Serve(serve::Args),
+    /// Use the running server's sessions: shells that keep their state between commands
+    Session(session::Args),
     /// Build the WASI engines now, so that no call waits for them
     Warm(warm::Args),
     /// Print a language's wrapper, which runs on its own
@@ -40,6 +43,7 @@ impl Command {
             Self::Run(args) => run::main(args),
             Self::Check(args) => check::main(args),
             Self::Serve(args) => serve::main(args),
+            Self::Session(args) => session::main(args),
             Self::Warm(args) => warm::main(args),
             Self::Wrapper(args) => wrapper::main(args),
             Self::Completions(args) => reference::completions(args),

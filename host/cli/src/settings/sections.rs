@@ -8,6 +8,7 @@ use handler_host::{NetGrant, Runtime};
 
 use super::{Profile, Size, section};
 use crate::commands::serve::settings::{HandlerSettings, ServeSettings};
+use crate::commands::session::settings::{SessionSettings, SshSettings};
 
 section! {
     /// A project's file sets none of these but its profiles, unless it is named with `--config`.
@@ -20,6 +21,10 @@ section! {
         serve: ServeSettings,
         /// The settings of the named handler `NAME`.
         handlers: BTreeMap<String, HandlerSettings>,
+        /// The settings of sessions.
+        sessions: SessionSettings,
+        /// The SSH target `NAME`, on which sessions may run.
+        ssh: BTreeMap<String, SshSettings>,
     }
 }
 

@@ -63,6 +63,7 @@ async fn serve(settings: &Settings) -> Result<(), Error> {
     let policy = settings.policy(Limits::default())?;
     let (options, catalog, given) = (own.options(&policy), catalog(settings, &policy)?, Token::from_env()?);
     let host = host(settings, policy);
+    let sessions = super::session::settings::sessions_builder(settings, host.clone())?.build();
 
     let listener = Listener::bind(&own.listen.clone().unwrap_or_default()).await?;
     let (state, token) = claim(host.places().data.as_deref(), listener.address(), given)?;
@@ -72,7 +73,7 @@ async fn serve(settings: &Settings) -> Result<(), Error> {
     tracing::info!(address = %listener.address(), state_file, version = env!("CARGO_PKG_VERSION"), "listening");
 
     tokio::spawn(probe(host.clone()));
-    let server = Server::new(host, catalog, token, options);
+    let server = Server::new(host, catalog, token, options).with_sessions(sessions);
     server.run(listener, async || _ = signals.next().await).await;
     Ok(())
 }

@@ -1,0 +1,117 @@
+//! The `[sessions]` and `[ssh.NAME]` tables.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use handler_host::session::{Sessions, SessionsBuilder, Waits};
+use handler_host::{Error, Host, Limits};
+
+use crate::settings::{Settings, Size, section};
+
+section! {
+    struct SessionSettings {
+        /// How many sessions may be alive at once. Default: 32.
+        max: Option<usize>,
+        /// How long a session lives with no call, output, subscriber or command at work. Default: 1h.
+        idle_timeout: Option<Duration>,
+        /// The size of one transcript, at which its older half is dropped. Default: 2GiB.
+        max_transcript: Option<Size>,
+        /// How many characters a reply holds; more are cut from the middle. Default: 1000000.
+        max_text: Option<usize>,
+        /// How long running code waits for its first output. Default: 30s.
+        run_first_output: Option<Duration>,
+        /// How long running code waits from one output to the next. Default: 15s.
+        run_between_outputs: Option<Duration>,
+        /// How long running code waits in all. Default: 240s.
+        run_total: Option<Duration>,
+        /// How long the `output` action waits for the first output. Default: 120s.
+        output_first_output: Option<Duration>,
+        /// How long the `output` action waits from one output to the next. Default: 60s.
+        output_between_outputs: Option<Duration>,
+        /// How long the `output` action waits in all. Default: 600s.
+        output_total: Option<Duration>,
+    }
+}
+
+section! {
+    struct SshSettings {
+        /// The host name or address of the target `NAME`, on which sessions may run. Required.
+        host: Option<String>,
+        /// Its port. Default: 22.
+        port: Option<u16>,
+        /// The account there. Required.
+        user: Option<String>,
+        /// An Ed25519 or ECDSA private key.
+        key: Option<PathBuf>,
+        /// The variable that holds the key's passphrase.
+        passphrase_env: Option<String>,
+        /// Whether to try the keys of the agent at `SSH_AUTH_SOCK`. Default: true if there is no key or password.
+        agent: Option<bool>,
+        /// The variable that holds the account's password.
+        password_env: Option<String>,
+        /// The file that must list the host's key. Default: `~/.ssh/known_hosts` and `/etc/ssh/ssh_known_hosts`.
+        known_hosts: Option<PathBuf>,
+        /// The time between keep-alives; after three with no answer the connection is lost. Default: 15s.
+        keepalive: Option<Duration>,
+        /// How long connecting and logging in may take. Default: 30s.
+        connect_timeout: Option<Duration>,
+    }
+}
+
+/// Sessions as the settings describe them, with their transcripts in the host's data folder.
+pub(crate) fn sessions_builder(settings: &Settings, host: Host) -> Result<SessionsBuilder, Error> {
+    let own = &settings.sections.sessions;
+    let waits = |mut waits: Waits, [first, between, total]: [Option<Duration>; 3]| {
+        waits.first_output = first.unwrap_or(waits.first_output);
+        waits.between_outputs = between.unwrap_or(waits.between_outputs);
+        waits.total = total.unwrap_or(waits.total);
+        waits
+    };
+    let mut policy = host.policy().clone();
+    policy.limits = settings.policy(Limits::for_builds())?.limits;
+    let builder = Sessions::builder(host)
+        .policy(policy)
+        .command_waits(waits(Waits::for_commands(), [own.run_first_output, own.run_between_outputs, own.run_total]))
+        .output_waits(waits(
+            Waits::for_output(),
+            [own.output_first_output, own.output_between_outputs, own.output_total],
+        ));
+    let builder = own.max.into_iter().fold(builder, SessionsBuilder::max_sessions);
+    let builder = own.idle_timeout.into_iter().fold(builder, SessionsBuilder::idle_timeout);
+    let builder = own.max_transcript.into_iter().fold(builder, |builder, Size(bytes)| builder.max_transcript(bytes));
+    let builder = own.max_text.into_iter().fold(builder, SessionsBuilder::max_text);
+    settings.sections.ssh.iter().try_fold(builder, |builder, (name, ssh)| ssh.add_to(builder, name))
+}
+
+impl SshSettings {
+    #[cfg(not(feature = "ssh"))]
+    fn add_to(&self, _: SessionsBuilder, name: &str) -> Result<SessionsBuilder, Error> {
+        Err(crate::exit::invalid(format!("the settings have [ssh.{name}], but this build has no SSH")))
+    }
+
+    #[cfg(feature = "ssh")]
+    fn add_to(&self, builder: SessionsBuilder, name: &str) -> Result<SessionsBuilder, Error> {
+        use handler_host::Secret;
+        use handler_host::session::SshTarget;
+
+        let wrong = |what: &str| crate::exit::invalid(format!("[ssh.{name}] {what}"));
+        let secret = |variable: &Option<String>| {
+            let read =
+                |name: &String| std::env::var(name).map_err(|_| wrong(&format!("names {name}, which is not set")));
+            variable.as_ref().map(read).transpose().map(|value| value.map(Secret::new))
+        };
+        let (Some(host), Some(user)) = (&self.host, &self.user) else { return Err(wrong("needs a host and a user")) };
+        let mut target = SshTarget::new(host, user);
+        if let Some(key) = &self.key {
+            target = target.key(key, secret(&self.passphrase_env)?);
+        }
+        if self.agent.unwrap_or(self.key.is_none() && self.password_env.is_none()) {
+            target = std::env::var_os("SSH_AUTH_SOCK").into_iter().fold(target, SshTarget::agent);
+        }
+        let target = secret(&self.password_env)?.into_iter().fold(target, SshTarget::password);
+        let target = self.port.into_iter().fold(target, SshTarget::port);
+        let target = self.known_hosts.iter().fold(target, SshTarget::known_hosts);
+        let target = self.keepalive.into_iter().fold(target, SshTarget::keepalive);
+        Ok(builder.ssh_target(name, self.connect_timeout.into_iter().fold(target, SshTarget::connect_timeout)))
+    }
+}

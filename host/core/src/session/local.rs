@@ -1,0 +1,231 @@
+//! A shell on this machine: Bash on a pseudo-terminal, under the policy and supervisor of a handler.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytes::Bytes;
+use handler_wrappers::{SESSION_FILES, SESSION_LOCAL_SETUP};
+use rustix::buffer::spare_capacity;
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{self, InputModes, OptionalActions, Winsize};
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
+use tokio::net::unix::pipe;
+use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::Signal;
+use super::calls::Size;
+use super::drive::{Ending, Terminal};
+use super::foreground::Foreground;
+use super::question::Probe;
+use super::run::Run;
+use super::toolchains::{self, Toolchains};
+use crate::process::{Enclosure, Needs, Program, blocking, on_path};
+use crate::{Error, ErrorKind, Language, Policy, Protection, SandboxMode};
+
+/// Leaves time to kill within five seconds.
+const GRACE: Duration = Duration::from_millis(4500);
+
+/// What terminal programs and compilers read, beyond what every call may.
+const SYSTEM_FILES: [&str; 7] = [
+    "/etc/terminfo",
+    "/etc/inputrc",
+    "/etc/gitconfig",
+    "/etc/ld.so.conf",
+    "/etc/ld.so.conf.d",
+    "/etc/debian_version",
+    "/etc/services",
+];
+
+/// Nobody is there to page.
+const PAGERS: [(&str, &str); 5] =
+    [("PAGER", "cat"), ("GIT_PAGER", "cat"), ("MANPAGER", "cat"), ("SYSTEMD_PAGER", "cat"), ("AWS_PAGER", "")];
+
+pub(super) struct Local {
+    program: Program,
+    enclosure: Enclosure,
+    master: AsyncFd<OwnedFd>,
+    device: u64,
+    requests: Mutex<pipe::Sender>,
+    reports: Mutex<BufReader<pipe::Receiver>>,
+}
+
+impl Local {
+    pub(super) async fn start(run: &Run) -> Result<Self, Error> {
+        let (host, policy) = (&run.config.host, &run.config.policy);
+        let bash = on_path("bash").or_else(|| ["/bin/bash"].map(PathBuf::from).into_iter().find(|path| path.exists()));
+        let bash = bash.ok_or_else(|| Error::unavailable("a session needs Bash, and there is none on PATH"))?;
+        // Only a shell with a home of its own needs to be told where things are.
+        let own_home = !(policy.inherit_env && policy.sandbox == SandboxMode::Off);
+
+        let (private, writable) = (host.0.settings.private_paths(), writable(policy));
+        let (tools, python, node, identity) = tokio::join!(
+            blocking(move || Ok(Toolchains::find(private, writable))),
+            host.0.process.interpreter(Language::Python),
+            host.0.process.interpreter(Language::Node),
+            toolchains::git_identity(),
+        );
+        let Toolchains { read, env: mut ours, crates } = tools?;
+        let mut needs = Needs { terminal: true, ..Needs::default() };
+        needs.readable.extend(read.into_iter().chain(SYSTEM_FILES.map(PathBuf::from)));
+        let files = SESSION_FILES.iter().map(|file| (file.name, file.text)).chain([("setup.sh", SESSION_LOCAL_SETUP)]);
+        let files = files.chain(identity.as_deref().filter(|_| own_home).map(|text| ("gitconfig", text)));
+        needs.support_files.extend(files.map(|(name, text)| (name.to_owned(), text.into())));
+
+        // A missing interpreter is no obstacle until somebody runs it, and then the shell says so.
+        for (variable, interpreter) in [("HANDLER_SESSION_PYTHON", python), ("HANDLER_SESSION_NODE", node)] {
+            let Ok(interpreter) = interpreter else { continue };
+            needs.readable.extend(interpreter.readable.iter().cloned());
+            ours.extend(interpreter.env.iter().map(|(name, value)| (name.into(), value.into())));
+            ours.insert(variable.into(), interpreter.program.clone().into());
+        }
+        ours.extend(std::env::join_paths(toolchains::path_folders()).map(|path| ("PATH".into(), path)));
+        ours.extend(PAGERS.map(|(name, value)| (name.into(), value.into())));
+        ours.extend([("TERM".into(), "xterm-256color".into()), ("SHELL".into(), bash.clone().into())]);
+        let offline = policy.grants.net.is_empty() && policy.sandbox != SandboxMode::Off;
+        if let Some(crates) = crates.filter(|_| offline) {
+            ours.insert("HANDLER_SESSION_CRATES".into(), crates.clone().into());
+            ours.insert("CARGO_NET_OFFLINE".into(), "true".into());
+            needs.readable.push(crates);
+        }
+
+        let enclosure = Enclosure::open(host, policy, needs).await?;
+        let mut env = enclosure.environment(None);
+        if own_home {
+            // Inherited, these would name folders that the shell cannot write to.
+            let inherited = |name: &OsString| !policy.variables().any(|(given, _)| name == given);
+            env.retain(|name, _| !(["HOME", "TMPDIR", "CARGO_HOME"].iter().any(|own| name == own) && inherited(name)));
+        }
+        ours.retain(|name, _| !policy.variables().any(|(given, _)| name == given));
+        env.extend(ours);
+        env.insert("HANDLER_SESSION".into(), run.token.clone().into());
+        Self::spawn(enclosure, &bash, env).await
+    }
+
+    async fn spawn(enclosure: Enclosure, bash: &Path, env: BTreeMap<OsString, OsString>) -> Result<Self, Error> {
+        let failed = |why: io::Error| Error::unavailable(format!("cannot open a terminal: {why}"));
+        let (master, slave, device) = open_terminal().map_err(failed)?;
+        let new_pipe = || pipe_with(PipeFlags::CLOEXEC).map_err(|why| failed(why.into()));
+        let ((their_requests, requests), (reports, their_reports)) = (new_pipe()?, new_pipe()?);
+        let start_up = enclosure.support_dir().join("shell.sh");
+        let argv = vec![bash.into(), "--noprofile".into(), "--rcfile".into(), start_up.into(), "-i".into()];
+        let fds = [&slave, &slave, &slave, &their_requests, &their_reports].map(|fd| Some(fd.as_fd()));
+        Ok(Self {
+            program: enclosure.start(argv, env, &fds, None).await?,
+            enclosure,
+            master: handler_sandbox::owned_async_fd(master, Interest::READABLE | Interest::WRITABLE).map_err(failed)?,
+            device,
+            requests: Mutex::new(pipe::Sender::from_owned_fd(requests).map_err(failed)?),
+            reports: Mutex::new(BufReader::new(pipe::Receiver::from_owned_fd(reports).map_err(failed)?)),
+        })
+    }
+
+    /// Looks at the foreground job on a blocking thread, since that reads all of `/proc`.
+    async fn with_foreground<T: Send + Default + 'static>(
+        &self,
+        work: impl FnOnce(Foreground) -> T + Send + 'static,
+    ) -> T {
+        let Some(foreground) = Foreground::of(self.master.as_fd(), self.device) else { return T::default() };
+        tokio::task::spawn_blocking(|| work(foreground)).await.unwrap_or_default()
+    }
+}
+
+fn writable(policy: &Policy) -> Vec<PathBuf> {
+    policy.grants.write.iter().chain(&policy.workspace).filter_map(|folder| folder.canonicalize().ok()).collect()
+}
+
+/// The master, which does not block, the slave, and the slave's device number.
+fn open_terminal() -> io::Result<(OwnedFd, OwnedFd, u64)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let master = pty::openpt(flags)?;
+    pty::unlockpt(&master)?;
+    let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
+    let mut modes = termios::tcgetattr(&slave)?;
+    modes.input_modes |= InputModes::IUTF8;
+    termios::tcsetattr(&slave, OptionalActions::Now, &modes)?;
+    termios::tcsetwinsize(&master, winsize(Size::INITIAL))?;
+    rustix::io::ioctl_fionbio(&master, true)?;
+    let device = rustix::fs::fstat(&slave)?.st_rdev;
+    Ok((master, slave, device))
+}
+
+fn winsize(size: Size) -> Winsize {
+    Winsize { ws_col: size.cols, ws_row: size.rows, ws_xpixel: 0, ws_ypixel: 0 }
+}
+
+impl Terminal for Local {
+    fn protections(&self) -> Vec<Protection> {
+        self.enclosure.protections.clone()
+    }
+
+    fn take_refused_hosts(&self) -> Vec<String> {
+        self.program.take_refused_hosts()
+    }
+
+    async fn read(&self, output: &mut Vec<u8>) -> bool {
+        let read =
+            |master: &OwnedFd| Ok(rustix::io::retry_on_intr(|| rustix::io::read(master, spare_capacity(output)))?);
+        // Linux reports the end of a terminal as an error.
+        self.master.async_io(Interest::READABLE, read).await.is_ok_and(|length| length > 0)
+    }
+
+    async fn report(&self) -> Option<String> {
+        let (mut reports, mut line) = (self.reports.lock().await, Vec::new());
+        let length = (&mut *reports).take(4096).read_until(b'\n', &mut line).await.ok()?;
+        (length > 0).then(|| String::from_utf8_lossy(line.trim_ascii_end()).into_owned())
+    }
+
+    async fn write(&self, keys: Bytes) {
+        let mut rest = &keys[..];
+        while !rest.is_empty() {
+            let Ok(mut ready) = self.master.writable().await else { return };
+            // A terminal that has closed stays ready, and takes nothing.
+            if ready.ready().is_write_closed() {
+                return;
+            }
+            match ready.try_io(|master| Ok(rustix::io::write(master, rest)?)) {
+                Ok(Ok(length)) => rest = &rest[length..],
+                Ok(Err(why)) if why.kind() != io::ErrorKind::Interrupted => return,
+                _ => {}
+            }
+        }
+    }
+
+    async fn request(&self, request: Bytes) {
+        let _ = self.requests.lock().await.write_all(&request).await;
+    }
+
+    async fn signal(&self, signal: Signal) {
+        self.with_foreground(move |foreground| foreground.signal(signal)).await;
+    }
+
+    async fn resize(&self, size: Size) {
+        let _ = termios::tcsetwinsize(&self.master, winsize(size));
+    }
+
+    async fn probe(&self) -> Probe {
+        self.with_foreground(|foreground| foreground.probe()).await
+    }
+
+    async fn wait(&self, stop: &CancellationToken) -> Ending {
+        let exit = match stop.run_until_cancelled(self.program.wait()).await {
+            Some(exit) => exit,
+            None => self.program.terminate(GRACE).await,
+        };
+        match exit {
+            Ok(code) => Ending { exit_code: Some(code), reason: None },
+            // We killed it, or a limit did.
+            Err(error) => {
+                let killed =
+                    matches!(error.kind, ErrorKind::Cancelled | ErrorKind::MemoryLimit | ErrorKind::OutputLimit);
+                Ending { exit_code: killed.then_some(137), reason: Some(format!("{}: {}", error.kind, error.message)) }
+            }
+        }
+    }
+}

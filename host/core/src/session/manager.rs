@@ -1,0 +1,306 @@
+//! The table of sessions.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, Weak};
+
+use tokio_util::sync::CancellationToken;
+
+use super::builder::Config;
+use super::calls::Action;
+use super::run::{Mirror, Run};
+use super::transcript::{MAX_LINE, SILENT, Transcript};
+use super::{Exec, ExecState, Input, Lines, Reply, SessionsBuilder, Start, State, Status, Subscription};
+use crate::mask::Masker;
+use crate::{Error, ErrorKind, Host, lock};
+
+/// How many ended sessions are remembered, and how many of those keep their unread output.
+const MAX_ENDED: usize = 1024;
+const MAX_ENDED_WITH_OUTPUT: usize = 32;
+
+/// Named sessions and their transcripts. Clones share them, and dropping the last clone stops them in the background.
+///
+/// A name has 1 to 64 letters, digits, `.`, `_` and `-`, and does not start with `.`.
+#[derive(Clone)]
+pub struct Sessions(Arc<Table>);
+
+struct Table {
+    config: Arc<Config>,
+    runs: Mutex<BTreeMap<String, Arc<Run>>>,
+    transcripts: tokio::sync::Mutex<HashMap<String, Weak<Transcript>>>,
+    stopping: CancellationToken,
+    closed: CancellationToken,
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        self.stopping.cancel();
+        self.closed.cancel();
+    }
+}
+
+impl Sessions {
+    /// Starts from the default settings.
+    pub fn builder(host: Host) -> SessionsBuilder {
+        SessionsBuilder::new(host)
+    }
+
+    pub(super) fn new(config: Config) -> Self {
+        Self(Arc::new(Table {
+            config: Arc::new(config),
+            runs: Mutex::default(),
+            transcripts: tokio::sync::Mutex::default(),
+            stopping: CancellationToken::new(),
+            closed: CancellationToken::new(),
+        }))
+    }
+
+    /// Starts a session, and leaves one that is running or has finished alone, so that a retry never runs a command
+    /// twice. It replaces one that was stopped or never started, or whose command or SSH target differs, and with
+    /// `force` any.
+    pub async fn start(&self, name: &str, start: Start) -> Result<Status, Error> {
+        if let Some(command) = &start.command {
+            self.check_code(command)?;
+        }
+        let wanted = start.clone();
+        let keep = |run: &Run| {
+            let state = run.state();
+            let same = run.command == wanted.command && run.ssh == wanted.ssh;
+            same && !wanted.force && !state.stopped && state.failure.is_none()
+        };
+        let run = self.find_or_launch(name, start, keep).await?;
+        if let Some(mirror_name) = wanted.mirror {
+            let transcript = self.transcript(&mirror_name).await?;
+            let mut state = run.state();
+            if state.life != State::Done && state.mirror.as_ref().is_none_or(|mirror| mirror.name != mirror_name) {
+                state.mirror.iter_mut().for_each(Mirror::end_line);
+                state.mirror = Some(Mirror::new(mirror_name, transcript));
+            }
+        }
+        run.state().last_call = std::time::Instant::now();
+        run.started().await?;
+        Ok(run.status())
+    }
+
+    /// Runs code, reads output or resets, and starts the session if it needs to.
+    ///
+    /// If the shell has gone and no call has said so yet, the code does not run and the reply is `ended`: it was
+    /// meant for that shell's folder and variables. Dropping the future stops nothing that has started; a command
+    /// that has not is withdrawn, and if it is on its way over SSH, the connection is dropped.
+    pub async fn exec(&self, name: &str, exec: Exec) -> Result<Reply, Error> {
+        check_name(name)?;
+        let known = self.find(name);
+        let again = known.as_ref().map_or_else(Start::default, |run| Start {
+            ssh: run.ssh.clone(),
+            mirror: run.state().mirror.as_ref().map(|mirror| mirror.name.clone()),
+            ..Start::default()
+        });
+        match (&exec.action, known) {
+            (Action::Reset, _) => {
+                self.find_or_launch(name, again, |_| false).await?.started().await?;
+                Ok(Reply { exit_code: Some(0), ..Reply::empty(ExecState::Done) })
+            }
+            (Action::Output, Some(run)) => run.read_output(&exec).await,
+            (Action::Output, None) => self.find_or_launch(name, again, |_| true).await?.read_output(&exec).await,
+            (Action::Run(interpreter, code), known) => {
+                self.check_code(code)?;
+                let keep = |run: &Run| {
+                    let state = run.state();
+                    let expected = state.told || state.failure.is_some() || run.command.is_some();
+                    !(state.stopped || state.life == State::Done && expected)
+                };
+                let run = match known.filter(|run| keep(run)) {
+                    Some(run) => run,
+                    None => self.find_or_launch(name, again, keep).await?,
+                };
+                run.run_code(*interpreter, code, &exec).await
+            }
+        }
+    }
+
+    /// Sends input, and gives nothing if there is no such session.
+    ///
+    /// Input that has a number is applied in the order of the numbers, which start at 1 in each new shell. A repeated
+    /// number is dropped, and one more than 256 ahead of its turn is `overloaded`.
+    pub fn input(&self, name: &str, input: Input, number: Option<u64>) -> Result<Option<Status>, Error> {
+        check_name(name)?;
+        self.find(name).map(|run| run.input(input, number).map(|()| run.status())).transpose()
+    }
+
+    /// The status of a session that is alive or has ended.
+    pub fn status(&self, name: &str) -> Option<Status> {
+        self.find(name).map(|run| run.status())
+    }
+
+    /// Every session, by name. The latest 1,024 that have ended are among them.
+    pub fn list(&self) -> Vec<Status> {
+        lock(&self.0.runs).values().map(|run| run.describe(&run.state())).collect()
+    }
+
+    /// Sends TERM to all of a session's processes, and KILL to those that are left within 5 seconds, and waits.
+    pub async fn stop(&self, name: &str) -> Option<Status> {
+        let run = self.find(name)?;
+        run.ask_to_stop("it was stopped").stopped = true;
+        run.ended().await;
+        Some(run.status())
+    }
+
+    /// Up to `limit` non-blank lines of a transcript, from line `offset`; a negative one counts from the end. Gives
+    /// nothing if there is no such session or transcript.
+    pub async fn lines(&self, name: &str, offset: i64, limit: usize) -> Result<Option<Lines>, Error> {
+        let mut found = self.transcript(name).await?.lines(offset, limit).await?;
+        let masker = Masker::new(&self.0.config.policy);
+        if let (Some(found), false) = (&mut found, masker.is_empty()) {
+            found.lines.iter_mut().for_each(|line| *line = masker.mask(line));
+        }
+        let mirrored = |status: &Status| status.name == name || status.mirror.as_deref() == Some(name);
+        Ok(found.or_else(|| self.list().iter().any(mirrored).then(Lines::default)))
+    }
+
+    /// Adds lines, of at most 1 MiB in all, to a transcript. Subscribers and replies do not get them.
+    pub async fn append(&self, name: &str, text: &str) -> Result<(), Error> {
+        if text.len() >= MAX_LINE {
+            return Err(Error::invalid_request("a record holds less than 1 MiB"));
+        }
+        let text = Masker::new(&self.0.config.policy).mask(&text.replace(char::from(SILENT), ""));
+        self.transcript(name).await?.append_silently(&text).await
+    }
+
+    /// Empties a transcript. Its session goes on.
+    pub async fn clear(&self, name: &str) -> Result<(), Error> {
+        self.transcript(name).await?.clear().await
+    }
+
+    /// Follows a session or a mirror, which need not exist yet: from now, or from after the event with this id. With 0
+    /// that is the start of its transcript.
+    pub async fn subscribe(&self, name: &str, after: Option<u64>) -> Result<Subscription, Error> {
+        let transcript = self.transcript(name).await?;
+        let status = self.find(name).map(|run| run.describe(&run.state()));
+        Ok(Subscription::new(transcript, Masker::new(&self.0.config.policy), self.0.closed.clone(), after, status))
+    }
+
+    /// Stops every session, refuses new ones, and ends the subscriptions.
+    pub async fn shutdown(&self) {
+        let runs: Vec<_> = {
+            let runs = lock(&self.0.runs);
+            runs.values().for_each(|run| drop(run.ask_to_stop("the host shut down")));
+            self.0.stopping.cancel();
+            runs.values().cloned().collect()
+        };
+        for run in runs {
+            run.ended().await;
+        }
+        self.0.closed.cancel();
+    }
+
+    fn find(&self, name: &str) -> Option<Arc<Run>> {
+        lock(&self.0.runs).get(name).cloned()
+    }
+
+    fn check_code(&self, code: &str) -> Result<(), Error> {
+        self.0.config.host.check_execution()?;
+        let limit = self.0.config.policy.limits.max_source;
+        if code.len() as u64 > limit {
+            return Err(Error::invalid_request(format!("the code is longer than {}", crate::error::size(limit))));
+        }
+        if code.contains('\0') {
+            return Err(Error::invalid_request("the code holds a NUL character, which a shell cannot carry"));
+        }
+        Ok(())
+    }
+
+    fn check_target(&self, name: &str) -> Result<(), Error> {
+        #[cfg(feature = "ssh")]
+        return match self.0.config.targets.keys().map(String::as_str).collect::<Vec<_>>() {
+            known if known.contains(&name) => Ok(()),
+            known if known.is_empty() => {
+                Err(Error::invalid_request(format!("no SSH target is configured as {name:?}")))
+            }
+            known => Err(Error::invalid_request(format!("no SSH target is configured as {name:?}"))
+                .with_hint(format!("the targets are {}", known.join(", ")))),
+        };
+        #[cfg(not(feature = "ssh"))]
+        Err(Error::unavailable(format!("cannot reach {name:?}: this build has no SSH")))
+    }
+
+    async fn transcript(&self, name: &str) -> Result<Arc<Transcript>, Error> {
+        check_name(name)?;
+        let mut open = self.0.transcripts.lock().await;
+        if let Some(transcript) = open.get(name).and_then(Weak::upgrade) {
+            return Ok(transcript);
+        }
+        let Config { transcripts, max_transcript, .. } = &*self.0.config;
+        let transcript =
+            Transcript::open(transcripts.as_ref().map(|folder| folder.join(name)), *max_transcript).await?;
+        open.retain(|_, transcript| transcript.strong_count() > 0);
+        open.insert(name.to_owned(), Arc::downgrade(&transcript));
+        Ok(transcript)
+    }
+
+    /// The run of this name if `keep` wants it, or else a new one in its place.
+    async fn find_or_launch(&self, name: &str, start: Start, keep: impl Fn(&Run) -> bool) -> Result<Arc<Run>, Error> {
+        let config = &self.0.config;
+        config.host.check_execution()?;
+        start.ssh.as_deref().map_or(Ok(()), |target| self.check_target(target))?;
+        let transcript = self.transcript(name).await?;
+        let mirror = match &start.mirror {
+            Some(mirror) if mirror == name => {
+                return Err(Error::invalid_request("a session cannot mirror into itself"));
+            }
+            Some(mirror) => Some(Mirror::new(mirror.clone(), self.transcript(mirror).await?)),
+            None => None,
+        };
+
+        let mut runs = lock(&self.0.runs);
+        let replaced = runs.get(name).cloned();
+        if let Some(run) = replaced.as_ref().filter(|run| keep(run)) {
+            return Ok(run.clone());
+        }
+        if self.0.stopping.is_cancelled() {
+            return Err(Error::unavailable("the host is shutting down"));
+        }
+        if runs.values().filter(|run| run.name != name && run.state().life != State::Done).count()
+            >= config.max_sessions
+        {
+            let message = format!("the limit of {} live sessions is reached", config.max_sessions);
+            return Err(Error::new(ErrorKind::Overloaded, message).with_hint("stop one that is no longer needed"));
+        }
+        let last_version = replaced.as_ref().map_or(transcript.last_version(), |run| {
+            let state = run.ask_to_stop("it was replaced");
+            state.version + u64::from(state.life != State::Done)
+        });
+        let stop = self.0.stopping.child_token();
+        let (run, orders) = Run::new(name, start, config.clone(), stop, last_version + 1, (transcript, mirror));
+        runs.insert(name.to_owned(), run.clone());
+        forget_oldest(&mut runs);
+        tokio::spawn(super::drive::drive(run.clone(), orders, replaced));
+        Ok(run)
+    }
+}
+
+fn forget_oldest(runs: &mut BTreeMap<String, Arc<Run>>) {
+    let mut ended: Vec<_> = runs.values().filter(|run| run.state().life == State::Done).cloned().collect();
+    ended.sort_by_cached_key(|run| std::cmp::Reverse(run.state().last_call));
+    for run in ended.iter().skip(MAX_ENDED_WITH_OUTPUT) {
+        run.state().unread.take();
+    }
+    for run in ended.iter().skip(MAX_ENDED) {
+        runs.remove(&run.name);
+    }
+}
+
+/// A name is also that of a folder, and a part of a URL.
+fn check_name(name: &str) -> Result<(), Error> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    if (1..=64).contains(&name.len()) && name.bytes().all(allowed) && !name.starts_with('.') {
+        return Ok(());
+    }
+    let shown: String = name.chars().take(80).collect();
+    Err(Error::invalid_request(format!("{shown:?} cannot be the name of a session"))
+        .with_hint("use 1 to 64 letters, digits, '.', '_' and '-', and do not start with '.'"))
+}
+
+impl std::fmt::Debug for Sessions {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.list()).finish()
+    }
+}
