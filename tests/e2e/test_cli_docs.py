@@ -19,6 +19,13 @@ def test_the_reference_matches_the_code(handler, request, page):
     assert path.read_text() == wanted, "regenerate it: tests/run --update-docs tests/e2e/test_cli_docs.py"
 
 
+def test_each_command_describes_itself_as_the_overview_does(handler):
+    listed = re.findall(r"^  (\w+) +(\S.{19})", handler("--help").stdout.partition("Options:")[0], re.M)
+    assert len(listed) > 3
+    for command, start in listed:
+        assert command == "help" or handler(command, "-h").stdout.startswith(start)
+
+
 def test_bash_completes_a_flag(handler):
     script = handler("completions", "bash").stdout
     ask = 'COMP_WORDS=(handler run --max-o); COMP_CWORD=2; _handler handler --max-o run; echo "${COMPREPLY[@]}"'

@@ -1,8 +1,10 @@
 """`handler run --lines`."""
 
+import fcntl
 import json
 import os
 import subprocess
+import termios
 import threading
 
 import pytest
@@ -68,6 +70,10 @@ def test_a_bad_line_is_reported_by_number_and_stops_nothing(handler, reuse):
     assert done.stderr.endswith(b"error: 5 of 8 lines failed\n")
 
 
+def test_an_indented_document_gets_a_hint(handler):
+    assert "hint: each line must be a whole value" in handler(*lines(ECHO), input="[\n  1\n]\n").stderr
+
+
 def test_a_line_past_the_limit_is_skipped_whole(handler):
     given = f'"{"x" * 2000}"\n"{"x" * 1_000_000}"\n3\n'
     first, second, third = values(handler(*lines(ECHO), input=given, env={"HANDLER_MAX_INPUT": "1KB"}))
@@ -100,6 +106,16 @@ def test_encodings_and_line_ends(handler, encoding, end):
     path = handler.write("in.jsonl", f'\ufeff"é\u0a0d🙂"{end}"\u2028"{end}'.encode(encoding))
     done = handler(*lines(ECHO, "--input-file", path))
     assert [json.loads(line) for line in done.stdout.split("\n")[:-1]] == ["é\u0a0d🙂", "\u2028"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_stream_that_arrives_byte_by_byte(handler, encoding):
+    process = handler.start(*lines(ECHO), stdin=subprocess.PIPE, text=False, bufsize=0)
+    # In UTF-16, U+0A0D and U+010A hold the bytes of line ends.
+    for byte in '\ufeff"\u0a0d\u010a🙂"\r\n\r\n1\r2\n[3]'.encode(encoding):
+        process.stdin.write(bytes([byte]))
+        wait_until(lambda: fcntl.ioctl(process.stdin, termios.FIONREAD, bytes(4)) == bytes(4))
+    assert process.communicate()[0].decode() == '"\u0a0d\u010a🙂"\n\n1\n2\n[3]\n'
 
 
 def test_utf16_without_its_mark_is_named(handler):

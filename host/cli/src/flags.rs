@@ -7,7 +7,7 @@ use handler_host::{NetGrant, Protection, Runtime, SandboxMode};
 
 use crate::settings::{HostSettings, PolicySettings, Profile, Program, Size, Variable, flag};
 
-/// Which settings to read.
+// Which settings to read. A doc comment on a group would replace the description of each command that has it.
 #[derive(clap::Args, Clone, Default)]
 #[command(next_help_heading = "Settings")]
 pub(crate) struct SettingsFlags {
@@ -22,7 +22,7 @@ pub(crate) struct SettingsFlags {
     pub(crate) cache_dir: Option<PathBuf>,
 }
 
-/// POLICY: what a call may touch and use. Flatten it last in a command's `Args`, as its heading carries on.
+// POLICY: what a call may touch and use. Flatten it last in a command's `Args`, as its heading carries on.
 #[derive(clap::Args, Clone, Default)]
 #[command(next_help_heading = "Policy")]
 pub(crate) struct PolicyFlags {

@@ -13,6 +13,8 @@ use std::process::ExitCode;
 use handler_host::{Error, ErrorKind};
 
 #[derive(clap::Subcommand)]
+// Only the chosen command's flags are built, which every one-off call would pay for.
+#[command(defer = true)]
 #[allow(clippy::large_enum_variant, reason = "there is one value, made once")]
 pub(crate) enum Command {
     /// Run a handler and print its result

@@ -164,43 +164,16 @@ impl Splitter {
         if encoding != Encoding::Utf8 && !line.starts_with(mark) {
             line.splice(..0, mark.iter().copied());
         }
+        let opens_document = matches!(line.trim_ascii(), b"[" | b"{");
         match Json::from_bytes(line) {
             Ok(value) => Content::Value(value),
             Err(mut error) => {
                 // The parser saw only this line.
                 error.message = error.message.replace(" at line 1 column", " at column").replace(" at line 1", "");
+                if opens_document {
+                    error = error.with_hint("each line must be a whole value; jq -c '.[]' makes lines of an array");
+                }
                 Content::Bad(error.into())
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_lines_do_not_depend_on_how_the_stream_is_cut() {
-        // U+0A0D and U+010A hold the bytes of line ends in UTF-16.
-        let text =
-            "\u{FEFF}\"\u{0A0D}\u{010A}🙂\"\r\n\r\n1\r2\n\"far too long for the limit of this test to keep\"\n[3]";
-        let utf16 = |unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect::<Vec<_>>();
-        for (encoding, bytes) in [
-            (Encoding::Utf8, text.as_bytes().to_vec()),
-            (Encoding::Utf16Le, utf16(u16::to_le_bytes)),
-            (Encoding::Utf16Be, utf16(u16::to_be_bytes)),
-        ] {
-            for width in 1..=bytes.len() {
-                let mut splitter = Splitter::new(encoding, 40);
-                let mut lines: Vec<_> = bytes.chunks(width).flat_map(|piece| splitter.push(piece)).collect();
-                lines.extend(splitter.finish());
-                assert_eq!(lines.last().unwrap().end, bytes.len() as u64);
-                let seen = lines.iter().map(|line| match &line.content {
-                    Content::Value(value) => value.as_str(),
-                    Content::Blank => "",
-                    Content::Bad(_) => "bad",
-                });
-                assert_eq!(seen.collect::<Vec<_>>(), ["\"\u{0A0D}\u{010A}🙂\"", "", "1", "2", "bad", "[3]"]);
             }
         }
     }
