@@ -24,12 +24,12 @@ def handler(input):
     print(input["id"], flush=True)
     if input["act"] == "raise":
         raise ValueError(input["id"])
-    hoard = []
+    hoard = [b"x" * (16 << 20)] if input["act"] == "hold" else []
     while input["act"] == "hoard":
         hoard.append(b"x" * (16 << 20))
         time.sleep(0.001)
     if input["act"] != "answer":
-        time.sleep(100)
+        time.sleep(1 if input["act"] == "hold" else 100)
     return input["id"]
 """,
     "node": """
@@ -37,13 +37,15 @@ async function handler({ id, act }) {
   const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
   console.log(id);
   if (act === "raise") throw new Error(id);
-  for (const hoard = []; act === "hoard"; await sleep(1)) hoard.push(new Uint8Array(16 << 20).fill(1));
-  if (act !== "answer") await sleep(100000);
+  const hoard = act === "hold" ? [new Uint8Array(16 << 20).fill(1)] : [];
+  for (; act === "hoard"; await sleep(1)) hoard.push(new Uint8Array(16 << 20).fill(1));
+  if (act !== "answer") await sleep(act === "hold" ? 1000 : 100000);
   return id;
 }
 """,
 }
-ACTS = {"answer": 70, "raise": 14, "time out": 4, "cancel": 4, "hang up": 4, "hoard": 4}
+# A client hangs up on a stream of events once it has begun, and gives up on a plain call after a moment.
+ACTS = {"answer": 70, "raise": 14, "time out": 4, "cancel": 4, "hang up": 2, "give up": 2, "hoard": 4}
 FAILURES = {"raise": "exception", "time out": "timeout", "cancel": "cancelled", "hoard": "memory_limit"}
 # Language, runtime and reuse key. A fresh Node process costs the most, so it gets the fewest calls.
 PLACES = {
@@ -65,6 +67,12 @@ def call(server: Sidecar, client: Client, case: Case) -> str | None:
     id, act, (language, runtime, reuse) = case
     body: dict[str, object] = {"id": id, "language": language, "source": SOURCES[language], "runtime": runtime}
     body |= {"input": {"id": id, "act": act}, "reuse": reuse, "timeout_ms": 100 if act == "time out" else None}
+    if act == "give up":
+        with closing(Client(server)) as impatient:
+            impatient.connection.timeout = 0.05
+            with suppress(TimeoutError):
+                return f"{case}: {impatient.run(body)}"
+        return None
     if act in ("cancel", "hang up"):
         with closing(Client(server)) as listener, listener.send("POST", "/v1/run", body, "text/event-stream") as events:
             events.readline()
@@ -145,6 +153,10 @@ def main() -> int:
     started = time.monotonic()
     with serve(args.binary, "--memory", "128MiB") as server:
         wrong = drive(server, [(f"warm-{number}", "answer", place) for number, place in enumerate(PLACES)], 1)
+        # WASI keeps some memory for each instance that has run at once, so reach that peak before measuring.
+        peak = 2 * args.clients
+        for place in [place for place in PLACES if place[1] == "wasi"]:
+            wrong += drive(server, [(f"peak-{number}", "hold", place) for number in range(peak)], peak)
         wrong += drive(server, cases[: args.calls // 5], args.clients)
         before = at_rest(server)
         wrong += drive(server, cases[args.calls // 5 :], args.clients)

@@ -105,14 +105,15 @@ async fn answer(
     name: Option<String>,
     request: Result<Request, Error>,
 ) -> Response {
-    let tracked = match request {
-        Ok(request) => sidecar.start("http", name, request),
+    let request = match request {
+        Ok(request) => request,
         Err(error) => return reply::refusal_with_id(sidecar, error, id),
     };
-    if events::are_wanted(headers) && !tracked.call.was_refused() {
-        return events::stream(tracked);
+    if !events::are_wanted(headers) {
+        return reply::outcome(sidecar.run("http", name, id, request).await).await;
     }
-    reply::outcome(tracked.outcome().await).await
+    let tracked = sidecar.start("http", name, request);
+    if tracked.call.was_refused() { reply::outcome(tracked.outcome().await).await } else { events::stream(tracked) }
 }
 
 #[derive(Serialize, ToSchema)]

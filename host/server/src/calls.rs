@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::http::StatusCode;
-use handler_host::{Call, ErrorKind, Language, Outcome, Request};
+use handler_host::{Call, Error, ErrorKind, Language, Outcome, Request, Runtime};
 
 use crate::Sidecar;
 
@@ -25,12 +25,34 @@ struct Record {
 }
 
 impl Sidecar {
-    /// Starts a call. `api` names the protocol in logs and metrics.
+    /// Runs a call in this task, which wakes no other thread. Dropping the future cancels it.
+    ///
+    /// `api` names the protocol in logs and metrics, and `id` is the one that the caller chose.
+    pub(crate) async fn run(
+        self: &Arc<Self>,
+        api: &'static str,
+        handler: Option<String>,
+        id: Option<String>,
+        request: Request,
+    ) -> Outcome {
+        // Fixed here, as a call whose client hangs up gives no outcome to read it from.
+        let id = id.unwrap_or_else(new_id);
+        let mut record = self.record(api, handler, &id, request.language());
+        let outcome = self.host.run(request.id(id)).await;
+        record.write(Some(&outcome));
+        outcome
+    }
+
+    /// Starts a call in a task of its own, so that it does not wait for its client.
     pub(crate) fn start(self: &Arc<Self>, api: &'static str, handler: Option<String>, request: Request) -> Tracked {
-        let (language, started) = (request.language(), Instant::now());
+        let language = request.language();
         let call = self.host.start(request);
-        let id = shown_id(call.id()).to_owned();
-        Tracked { call, record: Record { sidecar: self.clone(), api, id, handler, language, started, written: false } }
+        Tracked { record: self.record(api, handler, call.id(), language), call }
+    }
+
+    fn record(self: &Arc<Self>, api: &'static str, handler: Option<String>, id: &str, language: Language) -> Record {
+        let (id, started) = (shown_id(id).to_owned(), Instant::now());
+        Record { sidecar: self.clone(), api, id, handler, language, started, written: false }
     }
 
     /// Notes a request that never reached the host. The error's text stays out, as it may quote the request.
@@ -38,6 +60,11 @@ impl Sidecar {
         self.metrics.count_refusal(api, status);
         tracing::info!(id = id.map(shown_id), api, status = status.as_u16(), "refused");
     }
+}
+
+/// An id of the kind that the host would have made.
+fn new_id() -> String {
+    Outcome::refused(Error::new(ErrorKind::Cancelled, String::new()), Runtime::default()).id
 }
 
 /// An id as logs and headers show it. One that the host refuses may be of any length.

@@ -67,7 +67,7 @@ async fn run(State(sidecar): State<Arc<Sidecar>>, body: Bytes) -> Response {
         Ok(request) => request,
         Err(error) => return refusal(&sidecar, &error),
     };
-    let outcome = sidecar.start(API, None, request).outcome().await;
+    let outcome = sidecar.run(API, None, None, request).await;
     if let Some(error) = outcome.error.as_ref().filter(|error| reply::status(error) != StatusCode::OK) {
         return failure(error);
     }
@@ -132,7 +132,7 @@ async fn dependencies(State(sidecar): State<Arc<Sidecar>>, query: Result<Query<W
         Ok(_) => return success(serde_json::json!({"dependencies": []})),
         Err(error) => return refusal(&sidecar, &error),
     };
-    sidecar.start(API, None, request).outcome().await.into_result().map_or_else(|error| failure(&error), success)
+    sidecar.run(API, None, None, request).await.into_result().map_or_else(|error| failure(&error), success)
 }
 
 fn success(data: impl Serialize) -> Response {

@@ -65,7 +65,6 @@ async fn check_signature(sidecar: &Sidecar, request: Request) -> Result<Request,
     sized(body.len(), move || claim.verify(&head, &body, &token).map(|()| Request::from_parts(head, body.into()))).await
 }
 
-#[derive(PartialEq)]
 enum Invocation {
     RequestResponse,
     Event,
@@ -100,18 +99,21 @@ async fn invoke(
         Ok(translated) => translated,
         Err(error) => return refusal(&sidecar, &error),
     };
-    if invocation == Invocation::DryRun {
-        return StatusCode::NO_CONTENT.into_response();
-    }
-    let tracked = sidecar.start(API, Some(name), request);
-    let id = tracked.call.id().to_owned();
-    let response = if invocation == Invocation::Event && !tracked.call.was_refused() {
-        sidecar.tasks.spawn(tracked.outcome());
-        StatusCode::ACCEPTED.into_response()
-    } else {
-        answer(tracked.outcome().await, headers.get("x-amz-log-type").is_some_and(|value| value == "Tail"))
+    let outcome = match invocation {
+        Invocation::DryRun => return StatusCode::NO_CONTENT.into_response(),
+        Invocation::RequestResponse => sidecar.run(API, Some(name), None, request).await,
+        Invocation::Event => {
+            let tracked = sidecar.start(API, Some(name), request);
+            if !tracked.call.was_refused() {
+                let accepted = with_header(StatusCode::ACCEPTED.into_response(), REQUEST_ID, tracked.call.id());
+                sidecar.tasks.spawn(tracked.outcome());
+                return accepted;
+            }
+            tracked.outcome().await
+        }
     };
-    with_header(response, REQUEST_ID, &id)
+    let id = outcome.id.clone();
+    with_header(answer(outcome, headers.get("x-amz-log-type").is_some_and(|value| value == "Tail")), REQUEST_ID, &id)
 }
 
 fn answer(outcome: Outcome, with_logs: bool) -> Response {
