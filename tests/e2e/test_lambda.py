@@ -1,4 +1,4 @@
-"""Lambda's Invoke API, through boto3 and through aws4, the signer that n8n uses."""
+"""Lambda's Invoke API, through boto3, the JavaScript SDK, and aws4, the signer that n8n uses."""
 
 import base64
 import datetime
@@ -228,3 +228,25 @@ def test_requests_made_as_n8n_makes_them(server, slash):
     command = [tool("node-recent", "node"), "-e", script, aws4, server.address, server.token, slash]
     done = subprocess.run(command, check=False, **server.runner.options())
     assert done.stdout == '{"a":"é"}\n', done.stderr
+
+
+def test_the_javascript_sdk_lists_invokes_and_names_errors(server):
+    script = """
+    const { Lambda } = require(process.argv[1]);
+    const aws = new Lambda({ endpoint: process.argv[2], maxAttempts: 1 });
+    aws.listFunctions({}).then(async ({ Functions }) => {
+      const { FunctionArn } = Functions.find((listed) => listed.FunctionName === "echo");
+      const { Payload } = await aws.invoke({ FunctionName: FunctionArn, Payload: '["é"]' });
+      const missing = await aws.invoke({ FunctionName: "nobody" }).catch((error) => error.name);
+      console.log(Payload.transformToString(), missing);
+    });
+    """
+    env = {
+        "AWS_ACCESS_KEY_ID": "any",
+        "AWS_SECRET_ACCESS_KEY": server.token,
+        "AWS_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    command = [tool("node-recent", "node"), "-e", script, TOOLS / "npm/node_modules/@aws-sdk/client-lambda", server.url]
+    done = subprocess.run(command, check=False, **server.runner.options(env=env))
+    assert done.stdout == '["é"] ResourceNotFoundException\n', done.stderr
