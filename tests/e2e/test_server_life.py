@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import stat
 import subprocess
 from pathlib import Path
@@ -159,3 +160,28 @@ def test_as_pid_1_it_reaps_orphans_keeps_exit_codes_and_drains(make_handler, sto
     os.kill(init, stop)
     assert dict(events(response))["outcome"]["ok"]
     assert server.process.wait(30) == 0
+
+
+@pytest.mark.parametrize("unix", [False, True])
+def test_our_own_commands_find_the_server_and_its_token(handler, unix):
+    Server(handler, "--data", "data", listen=f"unix:{handler.root}/run/s" if unix else "127.0.0.1:0")
+    assert handler("session", "list", "--data", "data").returncode == 0
+    assert "no server is running" in handler("session", "list").stderr
+
+
+def test_our_own_commands_need_a_given_token_too(handler):
+    Server(handler, token="given")
+    codes = [handler("session", "list", env={"HANDLER_TOKEN": token}).returncode for token in [None, "wrong", "given"]]
+    assert codes == [3, 2, 0]
+
+
+def test_the_token_is_not_sent_to_whatever_has_a_dead_servers_port(handler):
+    server = Server(handler)
+    server.process.kill()
+    server.process.wait()
+    with socket.create_server(("127.0.0.1", int(server.address.split(":")[1]))) as successor:
+        done = handler("session", "list")
+        assert done.returncode == 3 and "no server is running" in done.stderr
+        successor.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            successor.accept()
