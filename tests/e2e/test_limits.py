@@ -1,0 +1,90 @@
+"""Each limit ends a call that passes it, and lets the same call through once it is raised."""
+
+import pytest
+from sandboxes import Sandbox
+
+HOLD = "\n    time.sleep(input)\n    return 'done'"
+IMPORTS = "import mmap, os, subprocess, sys, tempfile, threading, time\ndef handler(input):\n    "
+MEMORY = {
+    "heap": "held = b'x' * 100_000_000",
+    "children": "[subprocess.Popen([sys.executable, '-c', 'import time; held = b\"x\" * 25_000_000; time.sleep(60)']) for _ in range(4)]",
+    "shared map": "held = mmap.mmap(-1, 100_000_000); [held.write(b'x' * 1_000_000) for _ in range(100)]",
+    "memory file": "held = memfd(); [os.write(held, b'x' * 1_000_000) for _ in range(100)]",
+}
+MEMFD = "import ctypes\nmemfd = lambda: ctypes.CDLL(None).memfd_create(b'held', 0)\n"
+SCRATCH = {
+    "many files": "[open(f'{os.environ[\"TMPDIR\"]}/{n}', 'wb').write(b'x' * 1_000_000) for n in range(12)]",
+    "unnamed files": "held = [tempfile.TemporaryFile(buffering=0) for _ in range(12)]; [f.write(b'x' * 1_000_000) for f in held]",
+}
+TASKS = {
+    "threads": "[threading.Thread(target=time.sleep, args=[60], daemon=True).start() for _ in range(40)]",
+    "processes": "[subprocess.Popen(['sleep', '60'], start_new_session=True) for _ in range(40)]",
+}
+
+
+@pytest.fixture(params=[("root", "auto", True), ("user", "landlock", True), ("user", "namespaces", False), ("root", "off", False)], ids=str)
+def sandbox(request, make_handler):
+    user, mode, warm = request.param
+    return Sandbox(make_handler(user), mode, None, warm)
+
+
+def assert_limited(sandbox, action, setting, low, high, kind):
+    source = MEMFD + IMPORTS + action + HOLD
+    outcome = sandbox.outcome(source, given=30, env={setting: low})
+    assert (outcome["error"] and outcome["error"]["kind"], outcome["exit_code"]) == (kind, None), outcome
+    assert sandbox.output(source, given=0.2, env={setting: high}) == "done"
+    return outcome
+
+
+@pytest.mark.parametrize("way", MEMORY)
+def test_memory(sandbox, way):
+    outcome = assert_limited(sandbox, MEMORY[way], "HANDLER_MEMORY", "64MiB", "256MiB", "memory_limit")
+    assert outcome["usage"]["peak_memory_bytes"] > 64 << 20
+
+
+def test_the_private_tmp_counts_as_memory(handler):
+    action = "[open(f'/tmp/{n}', 'wb').write(b'x' * 1_000_000) for n in range(100)]"
+    assert_limited(Sandbox(handler, "auto", None, True), action, "HANDLER_MEMORY", "64MiB", "256MiB", "memory_limit")
+
+
+def test_pages_that_forks_share_count_once(sandbox):
+    action = "held = b'x' * 60_000_000; [os.fork() or time.sleep(60) for _ in range(6)]"
+    assert sandbox.output(IMPORTS + action + HOLD, "--memory", "128MiB", given=0.3) == "done"
+
+
+@pytest.mark.parametrize("way", SCRATCH)
+def test_scratch_space(sandbox, way):
+    assert_limited(sandbox, SCRATCH[way], "HANDLER_MAX_SCRATCH", "8MiB", "16MiB", "output_limit")
+
+
+def test_one_file_past_the_scratch_limit_fails_to_grow(handler):
+    source = "def handler(input): open('f', 'wb').truncate(2_000_000)"
+    assert "max_scratch" in handler.python(source, env={"HANDLER_MAX_SCRATCH": "1MB"})["error"]["hint"]
+    assert handler.python(source)["files"][0]["size"] == 2_000_000
+
+
+@pytest.mark.parametrize("way", TASKS)
+def test_processes_and_threads(sandbox, way):
+    outcome = assert_limited(sandbox, TASKS[way], "HANDLER_MAX_PROCESSES", 20, 60, "exited")
+    assert outcome["error"]["type"] == "ProcessLimit"
+
+
+def test_usage_counts_the_whole_tree(sandbox):
+    action = "subprocess.run([sys.executable, '-c', 'import time\\nwhile time.process_time() < 0.3: pass'])"
+    usage = sandbox.outcome(IMPORTS + action + HOLD, given=0.1)["usage"]
+    assert 250 < usage["cpu_ms"] < usage["wall_ms"] * 2 + 200
+
+
+@pytest.mark.parametrize(
+    ("frame", "kind", "mentions"),
+    [
+        (b"result 100\n{", "exited", "byte 1 of 100"),
+        (b"result 3\n{1}", "invalid_output", "column 2"),
+        (b"nonsense\n", "invalid_output", "nonsense"),
+        (b"result 99999999999\n", "output_limit", "99999999999"),
+        (b'error 35\n{"kind":"overloaded","message":"x"}', "invalid_output", "overloaded"),
+    ],
+)
+def test_a_forged_or_torn_frame_is_never_believed(handler, frame, kind, mentions):
+    error = handler.python(f"import os\ndef handler(input): os.write(4, {frame!r}); os._exit(0)")["error"]
+    assert (error["kind"], error["retryable"], mentions in error["message"]) == (kind, False, True), error
