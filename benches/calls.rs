@@ -124,7 +124,9 @@ async fn main() {
         let (program, (flag, rest)) = (interpreter(subject.language).await, subject.bare);
         let bare = [program.clone(), flag.into(), format!("{}\n{rest}", subject.handler)];
         let request = Request::new(subject.language, subject.handler);
-        let library = |policy: Policy, request: &Request| Way::Library(Host::builder().policy(policy).build(), request.clone().into());
+        let library = |policy: Policy, request: &Request| {
+            Way::Library(Host::builder().policy(policy).build(), request.clone().into())
+        };
         let ways = [
             ("bare spawn", Way::Spawn(bare.clone().into())),
             ("bubblewrap", Way::Spawn([&bubblewrap(&program)[..], &bare].concat().into())),

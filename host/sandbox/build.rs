@@ -15,7 +15,10 @@ fn compile(statically: bool) -> Output {
     let variable = |name| env::var_os(name).unwrap_or_else(|| panic!("cargo did not set {name}"));
     let mut rustc = Command::new(variable("RUSTC"));
     rustc.args(["supervisor/main.rs", "--edition=2024", "--crate-name=supervisor", "--target"]).arg(variable("TARGET"));
-    rustc.args(["-Copt-level=s", "-Cpanic=abort", "-Clto", "-Ccodegen-units=1", "-Cstrip=symbols"]);
+    rustc.args(["-Cpanic=abort", "-Cstrip=symbols"]);
+    if variable("OPT_LEVEL") != "0" {
+        rustc.args(["-Copt-level=2", "-Clto", "-Ccodegen-units=1"]);
+    }
     if statically {
         rustc.arg("-Ctarget-feature=+crt-static");
     }

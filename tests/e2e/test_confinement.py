@@ -194,7 +194,10 @@ def test_a_wide_grant_does_not_expose_the_hosts_own_files(sandbox):
         "open(input['data'] + '/planted', 'w')",
         "os.rename(input['home'] + '/.local', input['home'] + '/aside')",
     ]
-    assert sandbox.attempts(["open(input['home'] + '/notes', 'a')"], "--write", handler.root, given=given).popitem()[1] == "ok"
+    assert (
+        sandbox.attempts(["open(input['home'] + '/notes', 'a')"], "--write", handler.root, given=given).popitem()[1]
+        == "ok"
+    )
     sandbox.assert_guarded(actions, *UNCONFINED, flags=("--write", handler.root), given=given)
 
 
@@ -281,7 +284,11 @@ def test_a_call_falls_back_to_one_layer_and_never_to_none(handler):
     marker = handler.cwd / "ran"
     source = f"def handler(input): open({str(marker)!r}, 'w')"
     assert handler.python(source)["protections"] == ["files", "network", "kill_tree", "memory"]
-    for flags, env in (((), {"HANDLER_LANDLOCK_ABI": 0}), (("--sandbox", "namespaces"), {}), (("--require", "hidden"), {})):
+    for flags, env in (
+        ((), {"HANDLER_LANDLOCK_ABI": 0}),
+        (("--sandbox", "namespaces"), {}),
+        (("--require", "hidden"), {}),
+    ):
         error = handler.python(source, *flags, env=env)["error"]
         assert (error["kind"], "--sandbox" in error["hint"]) == ("unavailable", True), error
     assert not marker.exists()

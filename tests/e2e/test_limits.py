@@ -22,7 +22,10 @@ TASKS = {
 }
 
 
-@pytest.fixture(params=[("root", "auto", True), ("user", "landlock", True), ("user", "namespaces", False), ("root", "off", False)], ids=str)
+@pytest.fixture(
+    params=[("root", "auto", True), ("user", "landlock", True), ("user", "namespaces", False), ("root", "off", False)],
+    ids=str,
+)
 def sandbox(request, make_handler):
     user, mode, warm = request.param
     return Sandbox(make_handler(user), mode, None, warm)

@@ -13,6 +13,7 @@ pub(crate) struct OsError {
     code: Option<String>,
     path: Option<PathBuf>,
     write: Option<bool>,
+    network: Option<bool>,
     address: Option<String>,
 }
 
@@ -30,16 +31,16 @@ pub(crate) fn for_os_error(error: &OsError, job: &Job) -> Option<String> {
     if job.policy.sandbox == SandboxMode::Off && !wasi {
         return None;
     }
+    let is_network = error.network.unwrap_or(false) || error.address.is_some();
     match &error.path {
         Some(path) if PATH_CODES.contains(&code) => {
             for_path(path, error.write.unwrap_or(false) || code == "EROFS", code, job)
         }
-        None if NETWORK_CODES.contains(&code) || code.starts_with("EAI_") => {
+        None if is_network && (NETWORK_CODES.contains(&code) || code.starts_with("EAI_")) => {
             if wasi {
                 return Some("WASI has no network; use --runtime process with --net".into());
             }
-            let surely_network = error.address.is_some() || !matches!(code, "EACCES" | "EPERM");
-            for_network(error.address.as_deref(), surely_network, job)
+            for_network(error.address.as_deref(), job)
         }
         _ => None,
     }
@@ -74,13 +75,12 @@ fn for_path(path: &Path, write: bool, code: &str, job: &Job) -> Option<String> {
     ))
 }
 
-fn for_network(address: Option<&str>, surely_network: bool, job: &Job) -> Option<String> {
+fn for_network(address: Option<&str>, job: &Job) -> Option<String> {
     // With host grants, the call's refused hosts give a better hint.
     if !job.policy.grants.net.is_empty() {
         return None;
     }
-    let opening =
-        if surely_network { "the call has no network" } else { "if this was a connection: the call has no network" };
+    let opening = "the call has no network";
     Some(match address.and_then(|address| address.parse::<NetGrant>().ok()) {
         Some(host) => {
             format!("{opening}; allow this host with --net {}, or all with --net any", quote(&host.to_string()))

@@ -43,6 +43,8 @@ fn detach() -> io::Result<()> {
     sys::block_signals(true)?;
     // Programs would inherit whatever the host ignores.
     (1..32).for_each(|signal| sys::ignore_signal(signal, false));
+    // It would otherwise go by the number of the descriptor that it was run from.
+    let _ = fs::write("/proc/self/comm", "handler-watch");
     // Orphans come here, not to init.
     sys::prctl(Prctl::Subreaper, 1, 0)?;
     // If the machine runs out of memory, a handler should die before the host does.
