@@ -157,7 +157,8 @@ def handler(input):
     status = dict(line.split(":\\t", 1) for line in open("/proc/self/status").read().splitlines())
     is_open = lambda fd: os.path.lexists(f"/proc/self/fd/{fd}")
     held = [int(status[name], 16) for name in ("CapEff", "CapPrm", "CapAmb", "CapInh")]
-    return [held, status["NoNewPrivs"], status["Seccomp"], status["SigBlk"].strip("0"), list(filter(is_open, range(300)))]
+    descriptors = list(filter(is_open, range(300)))
+    return [held, status["NoNewPrivs"], status["Seccomp"], status["SigBlk"].strip("0"), descriptors]
 """
     assert sandbox.output(source) == [[0, 0, 0, 0], "1", "2", "", [0, 1, 2, 3, 4]]
 

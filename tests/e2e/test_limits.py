@@ -7,14 +7,14 @@ HOLD = "\n    time.sleep(input)\n    return 'done'"
 IMPORTS = "import mmap, os, subprocess, sys, tempfile, threading, time\ndef handler(input):\n    "
 MEMORY = {
     "heap": "held = b'x' * 100_000_000",
-    "children": "[subprocess.Popen([sys.executable, '-c', 'import time; held = b\"x\" * 25_000_000; time.sleep(60)']) for _ in range(4)]",
+    "children": "[os.fork() or (b'x' * (25_000_000 + size), time.sleep(60)) for size in range(4)]",
     "shared map": "held = mmap.mmap(-1, 100_000_000); [held.write(b'x' * 1_000_000) for _ in range(100)]",
     "memory file": "held = memfd(); [os.write(held, b'x' * 1_000_000) for _ in range(100)]",
 }
 MEMFD = "import ctypes\nmemfd = lambda: ctypes.CDLL(None).memfd_create(b'held', 0)\n"
 SCRATCH = {
     "many files": "[open(f'{os.environ[\"TMPDIR\"]}/{n}', 'wb').write(b'x' * 1_000_000) for n in range(12)]",
-    "unnamed files": "held = [tempfile.TemporaryFile(buffering=0) for _ in range(12)]; [f.write(b'x' * 1_000_000) for f in held]",
+    "unnamed files": "held = [(f := tempfile.TemporaryFile(), f.write(b'x' * 1_000_000)) for _ in range(12)]",
 }
 TASKS = {
     "threads": "[threading.Thread(target=time.sleep, args=[60], daemon=True).start() for _ in range(40)]",
