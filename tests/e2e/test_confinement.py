@@ -250,6 +250,21 @@ def test_namespaces_give_a_private_tmp_and_loopback(handler_as_each_user):
     assert not os.path.exists(f"/tmp/{name}")
 
 
+def test_no_call_finds_a_trace_of_another_in_its_network(handler):
+    source = """
+import socket
+def handler(input):
+    seen = open("/proc/net/tcp").readlines()[1:] + open("/proc/net/dev").read().split("lo:")[1].split()[:1]
+    if input:
+        server = socket.create_server(("127.0.0.1", 0))
+        socket.create_connection(server.getsockname()).close()
+        server.accept()[0].close()
+    return seen
+"""
+    done = handler("run", "--lines", "--jobs", 1, "--lang", "python", "-e", source, input="0\n1\n" * 10)
+    assert done.stdout.split() == ['["0"]'] * 20
+
+
 def test_a_grant_keeps_its_name_through_a_link(sandbox, outside):
     link = sandbox.handler.cwd / "by-another-name"
     link.symlink_to("outside")

@@ -33,7 +33,7 @@ def sandbox(request, make_handler):
 
 def assert_limited(sandbox, action, setting, low, high, kind):
     source = MEMFD + IMPORTS + action + HOLD
-    outcome = sandbox.outcome(source, given=30, env={setting: low})
+    outcome = sandbox.outcome(source, given=20, env={setting: low})
     assert (outcome["error"] and outcome["error"]["kind"], outcome["exit_code"]) == (kind, None), outcome
     assert sandbox.output(source, given=0.2, env={setting: high}) == "done"
     return outcome
@@ -53,6 +53,11 @@ def test_the_private_tmp_counts_as_memory(handler):
 def test_pages_that_forks_share_count_once(sandbox):
     action = "held = b'x' * 60_000_000; [os.fork() or time.sleep(60) for _ in range(6)]"
     assert sandbox.output(IMPORTS + action + HOLD, "--memory", "128MiB", given=0.3) == "done"
+
+
+def test_starting_programs_does_not_count_the_heap_twice(sandbox):
+    action = "held = b'x' * 80_000_000; [subprocess.run(['true']) for _ in range(100)]"
+    assert sandbox.output(IMPORTS + action + HOLD, "--memory", "128MiB", given=0) == "done"
 
 
 @pytest.mark.parametrize("way", SCRATCH)

@@ -147,8 +147,9 @@ def _serve_calls(channel: _Channel) -> NoReturn:
         channel.finish(*handler.call(frames.pop(b"input", b"{}"), settings))
 
 
-def serve(warm: bool = False) -> NoReturn:
-    """Serve calls until the stream ends. `warm` says that this is a fork of a parent that called `prepare`."""
+def serve(warm: bool = False, idle: bool = False) -> NoReturn:
+    """Serve calls until the stream ends. `warm` says that this is a fork of a parent that called `prepare`,
+    and `idle` that no call is waiting yet."""
     status = 70
     try:
         os.set_inheritable(_REQUESTS, False)
@@ -157,9 +158,10 @@ def serve(warm: bool = False) -> NoReturn:
         channel = _Channel(requests, lambda data: write_all(_ANSWERS, data))
         if warm:
             reseed()
-            _rehearse()
         else:
             configure_logs()
+        if idle:
+            _rehearse()
         _serve_calls(channel)
     except SystemExit as request:
         status = exit_code(request)

@@ -104,7 +104,7 @@ def _become_leader(plan: dict[str, list[Step]], reports: int, work: bytes, home:
         os.write(reports, b"started %d %d" % (os.getpid(), holder))
         if os.read(reports, 8):
             _replay(plan["last"])
-            _handler_main.serve(warm=True)
+            _handler_main.serve(warm=True, idle=not select.select([_REQUESTS], [], [], 0)[0])
     except BaseException as error:
         _report(reports, f"failed {error}")
     finally:

@@ -21,7 +21,7 @@ pub(crate) struct Cell {
 }
 
 impl Cell {
-    /// Call it in the tree's own namespaces, if the sandbox has any.
+    /// Call it in the tree's own mount namespace, if the sandbox has any.
     pub(crate) fn make(keeper: &Keeper, name: &Path, role: Role) -> Result<Self, Failure> {
         let setup = keeper.setup;
         let make_scratch = || {
@@ -38,9 +38,9 @@ impl Cell {
         let mut cell = Self { name: name.into(), scratch, folders, in_memory: Vec::new(), ruleset: None };
         if setup.namespaces {
             cell.in_memory = mounts::complete(setup, name).step(Stage::Namespaces, "mount the call's own folders")?;
-            if setup.private_network && role == Role::Leader {
-                sys::raise_loopback().step(Stage::Namespaces, "bring up the call's own loopback")?;
-            }
+        }
+        if let Some(networks) = &keeper.networks {
+            networks.enter().step(Stage::Namespaces, "create the call's own network")?;
         }
         // A Landlock rule cannot name the mounts of trees that do not exist yet, so namespaces alone confine a parent.
         if let Some(rules) = keeper.rules.as_ref().filter(|_| role == Role::Leader || !setup.namespaces) {

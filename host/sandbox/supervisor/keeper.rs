@@ -8,6 +8,7 @@ use std::path::Path;
 use crate::cell::Cell;
 use crate::landlock::Rules;
 use crate::launch::{self, Role};
+use crate::networks::Networks;
 use crate::protocol::{self, Command, Event, Request, Setup, Stage};
 use crate::sys::{self, Prctl};
 use crate::{Failure, Step, mounts, watcher};
@@ -22,6 +23,7 @@ pub(crate) struct Keeper<'a> {
     /// The sandbox's home, which the trees' own mounts cover.
     pub(crate) home: OwnedFd,
     pub(crate) rules: Option<Rules>,
+    pub(crate) networks: Option<Networks>,
     pub(crate) broker: Option<OwnedFd>,
     /// Where watchers ask for a forked leader.
     pub(crate) parent: Option<OwnedFd>,
@@ -74,16 +76,14 @@ impl<'a> Keeper<'a> {
             sys::prctl(Prctl::Dumpable, 0, 0).step(Stage::Confine, "protect the supervisor")?;
         }
         let rules = (setup.landlock_abi > 0).then(|| Rules::open(setup)).transpose()?;
-        Ok(Self { setup, home, rules, broker, parent: None })
+        let networks =
+            setup.private_network.then(Networks::new).transpose().step(Stage::Supervisor, "open a socket")?;
+        Ok(Self { setup, home, rules, networks, broker, parent: None })
     }
 
-    /// The namespaces that a parent and each tree get anew, besides the one for pids.
+    /// The namespaces that a parent and each tree get anew, besides those for pids and the network.
     fn own_namespaces(&self) -> usize {
-        match (self.setup.namespaces, self.setup.private_network) {
-            (false, _) => 0,
-            (true, false) => sys::NEW_MOUNTS | sys::NEW_IPC,
-            (true, true) => sys::NEW_MOUNTS | sys::NEW_IPC | sys::NEW_NETWORK,
-        }
+        if self.setup.namespaces { sys::NEW_MOUNTS | sys::NEW_IPC } else { 0 }
     }
 
     fn fork_watcher(&self) -> Result<Option<u32>, Failure> {
@@ -97,7 +97,7 @@ impl<'a> Keeper<'a> {
     /// The parent shares the keeper's pid namespace, as it can only fork into ones beneath its own.
     fn start_parent(&mut self, command: &Command, log: OwnedFd) {
         let complain = |log: OwnedFd, message: &str| drop(writeln!(fs::File::from(log), "{message}"));
-        let started = sys::socket_pair().and_then(|pair| Ok((pair, sys::fork(self.own_namespaces())?)));
+        let started = sys::socket_pair(0).and_then(|pair| Ok((pair, sys::fork(self.own_namespaces())?)));
         match started {
             Err(why) => complain(log, &format!("cannot start the warm parent: {why}")),
             Ok(((ours, _), Some(_))) => self.parent = Some(ours),

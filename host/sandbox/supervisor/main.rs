@@ -12,6 +12,7 @@ mod landlock;
 mod launch;
 mod members;
 mod mounts;
+mod networks;
 mod numbers;
 mod protocol;
 mod sys;

@@ -38,6 +38,11 @@ impl Process {
         self.list("task").filter_map(|path| path.file_name()?.to_str()?.parse().ok())
     }
 
+    /// Whether it is a child of `vfork` that still runs in its parent's memory.
+    pub(crate) fn borrows_memory(&self, status: &str) -> bool {
+        field(status, "PPid:").is_some_and(|parent| sys::share_memory(self.pid, parent as u32))
+    }
+
     fn children(&self, threads: u64) -> Vec<u32> {
         let threads = if threads == 1 { vec![self.pid] } else { self.threads().collect() };
         let lists: String = threads.iter().map(|thread| self.read(&format!("task/{thread}/children"))).collect();
@@ -51,7 +56,7 @@ impl Process {
 
 /// The number after `name` at the start of a line, as in `/proc/PID/status`.
 pub(crate) fn field(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(name)?.split_ascii_whitespace().next()?.parse().ok())
+    text.lines().find_map(|line| line.trim_start().strip_prefix(name)?.split_ascii_whitespace().next()?.parse().ok())
 }
 
 /// A process that a parent forked for this tree, and that is therefore no descendant of the watcher.
@@ -132,8 +137,8 @@ impl Members {
         });
     }
 
-    /// Kills every member, and returns once none is left. Only the kernel's word counts: a list can miss a fork.
-    pub(crate) fn kill_all(&mut self) {
+    /// Kills every member, and says whether none is left. Only the kernel's word counts: a list can miss a fork.
+    pub(crate) fn kill_all(&mut self) -> bool {
         // A process stuck in the kernel cannot be killed, but it cannot run either.
         let give_up = Instant::now() + Duration::from_secs(10);
         while Instant::now() < give_up {
@@ -142,7 +147,7 @@ impl Members {
             let forked_lives = self.forked.as_ref().filter(forked_lives).is_some();
             // In this order, because the orphans of the forked process may become children of this one.
             if !self.reap() && !forked_lives {
-                return;
+                return true;
             }
             self.walk(|process, _| {
                 // A whole group dies at once, which no fork can outrun. Linux before 6.9 refuses this form.
@@ -153,5 +158,6 @@ impl Members {
             let forked = self.forked.as_ref().filter(|_| forked_lives).map(|forked| forked.pidfd.as_fd());
             sys::poll([Some(self.child_signals.as_fd()), forked], Some(Duration::from_millis(4)));
         }
+        false
     }
 }

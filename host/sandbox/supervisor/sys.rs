@@ -76,6 +76,18 @@ pub(crate) fn unshare(namespaces: usize) -> io::Result<()> {
     unsafe { call(SYS_UNSHARE, [namespaces]).map(drop) }
 }
 
+pub(crate) fn join_namespace(namespace: BorrowedFd) -> io::Result<()> {
+    // SAFETY: no pointers.
+    unsafe { call(SYS_SETNS, [raw(namespace), 0]).map(drop) }
+}
+
+/// Whether two processes are known to have one address space.
+pub(crate) fn share_memory(first: u32, second: u32) -> bool {
+    const KCMP_VM: usize = 1;
+    // SAFETY: no pointers.
+    unsafe { call(SYS_KCMP, [first as usize, second as usize, KCMP_VM]).is_ok_and(|order| order == 0) }
+}
+
 pub(crate) fn new_session() -> io::Result<()> {
     // SAFETY: no arguments.
     unsafe { call(SYS_SETSID, []).map(drop) }
@@ -192,11 +204,11 @@ fn poll_for<const N: usize>(fds: [(Option<BorrowedFd>, i16); N], timeout: Option
     entries.map(|entry| entry.2 != 0)
 }
 
-pub(crate) fn socket_pair() -> io::Result<(OwnedFd, OwnedFd)> {
+pub(crate) fn socket_pair(flags: usize) -> io::Result<(OwnedFd, OwnedFd)> {
     let mut fds = [0 as RawFd; 2];
     // SAFETY: the call fills in two new descriptors, which nothing else owns.
     unsafe {
-        call(SYS_SOCKETPAIR, [AF_UNIX, SOCK_SEQPACKET | O_CLOEXEC, 0, address_mut(&mut fds)])?;
+        call(SYS_SOCKETPAIR, [AF_UNIX, SOCK_SEQPACKET | O_CLOEXEC | flags, 0, address_mut(&mut fds)])?;
         Ok((OwnedFd::from_raw_fd(fds[0]), OwnedFd::from_raw_fd(fds[1])))
     }
 }

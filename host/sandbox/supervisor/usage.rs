@@ -23,6 +23,8 @@ pub(crate) struct Meter {
     pub(crate) next_sample: Instant,
     interval: Duration,
     next_file_sample: Instant,
+    /// Whether the tree has run since its files were last counted.
+    files_may_differ: bool,
     /// What open memory files held at the last look.
     memory_files: u64,
 }
@@ -54,7 +56,7 @@ impl Meter {
     pub(crate) fn new(caps: Caps) -> Self {
         let now = Instant::now();
         let (next_sample, next_file_sample) = (now + BUSY_INTERVAL, now + BUSY_INTERVAL);
-        Self { caps, next_sample, interval: BUSY_INTERVAL, next_file_sample, memory_files: 0 }
+        Self { caps, next_sample, interval: BUSY_INTERVAL, next_file_sample, files_may_differ: true, memory_files: 0 }
     }
 
     /// Measures the whole tree, and names the limit that it has passed. `ended_ns` is the time of reaped members.
@@ -81,18 +83,26 @@ impl Meter {
         // Sampling keeps to a small share of a core, and slows down while the tree sleeps.
         let wanted = if busy { started.elapsed() * 30 } else { self.interval * 2 };
         self.interval = wanted.clamp(BUSY_INTERVAL, IDLE_INTERVAL);
-        if busy && started >= self.next_file_sample && self.files_are_past_limit(members, cell) {
+        self.files_may_differ |= busy;
+        if self.files_may_differ && started >= self.next_file_sample && self.files_are_past_limit(members, cell) {
             return Some(Cause::Scratch);
         }
         let in_tmpfs: u64 = cell.in_memory.iter().filter_map(|root| sys::tmpfs_bytes(root.as_fd()).ok()).sum();
         let in_files = in_tmpfs + self.memory_files;
-        if memory.total(in_files) > self.caps.memory {
-            // Forked processes share pages, which the quick figures count once for each of them.
+        // Forked processes share pages, which the quick figures count once for each of them. The second look
+        // discounts a fork or an exit in the middle of the first.
+        for _ in 0..2 {
+            if memory.total(in_files) <= self.caps.memory {
+                break;
+            }
             memory = Memory::default();
             members.walk(|process, status| {
+                if process.borrows_memory(status) {
+                    return true;
+                }
                 match with_memory(process, process.read("smaps_rollup"), "smaps_rollup", PROPORTIONAL[0]) {
                     exact if exact.contains(PROPORTIONAL[0]) => memory.add(&exact, PROPORTIONAL),
-                    _ => memory.add(status, RESIDENT),
+                    _ => memory.add(&with_memory(process, process.read("status"), "status", RESIDENT[0]), RESIDENT),
                 }
                 true
             });
@@ -108,7 +118,7 @@ impl Meter {
         let device = |root: &std::os::fd::OwnedFd| Some(fs::File::from(root.try_clone().ok()?).metadata().ok()?.dev());
         let in_memory: Vec<u64> = cell.in_memory.iter().filter_map(device).collect();
         let (mut on_disk, mut seen) = (folders::size(cell.scratch.as_fd(), self.caps.scratch), HashSet::new());
-        self.memory_files = 0;
+        (self.memory_files, self.files_may_differ) = (0, false);
         members.walk(|process, _| {
             for path in process.list("fd") {
                 let Ok(file) = fs::metadata(&path) else { continue };

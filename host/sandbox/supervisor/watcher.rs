@@ -13,6 +13,7 @@ use crate::cell::Cell;
 use crate::keeper::Keeper;
 use crate::launch::{self, Role};
 use crate::members::{Forked, Members, Process};
+use crate::networks::Networks;
 use crate::protocol::{self, Cause, Command, Event, Measures, NAMESPACES, Order, Stage};
 use crate::sys::{self, Prctl};
 use crate::usage::{self, Meter};
@@ -50,9 +51,10 @@ pub(crate) fn run(
         }
     };
     let cause = watcher.watch();
-    watcher.members.kill_all();
+    let all_dead = watcher.members.kill_all();
     watcher.count_reaped();
     watcher.tell(&Event::Ended { cause, measures: watcher.measures });
+    keeper.networks.iter().filter(|_| all_dead).for_each(Networks::leave);
     // The host may still want the files.
     while sys::receive(host.as_fd(), 64).is_some() {}
     clean_up();
@@ -74,6 +76,8 @@ impl Watcher {
             // The kernel adds this process's pid, by which the broker knows the tree's members.
             sys::send(broker.as_fd(), name.as_os_str().as_bytes(), &[]).step(Stage::Confine, "reach the broker")?;
         }
+        // Made outside the tree's network, in which it would count as use.
+        let pair = sys::socket_pair(0).step(Stage::Supervisor, "open a socket")?;
         let cell = Cell::make(keeper, name, Role::Leader)?;
         let mut members = Members::of_this_process().step(Stage::Supervisor, "list children through /proc")?;
         let ready = || drop(sys::send(host.as_fd(), &protocol::encode(&Event::Ready), &[]));
@@ -87,7 +91,7 @@ impl Watcher {
                 }
             },
             None => {
-                let reports = ask_parent(keeper, &cell, slots).step(Stage::Parent, "reach the warm parent")?;
+                let reports = ask_parent(keeper, &cell, slots, pair).step(Stage::Parent, "reach the warm parent")?;
                 let (leader, leader_exit) = meet_leader(reports.as_fd(), host.as_fd(), &mut members)?;
                 ready();
                 let _ = sys::send(reports.as_fd(), b"go", &[]);
@@ -207,9 +211,13 @@ impl Watcher {
 }
 
 /// Sends the parent what a leader needs, in the order that the fork plan expects. Gives the socket for its reports.
-fn ask_parent(keeper: &Keeper, cell: &Cell, slots: Vec<Option<OwnedFd>>) -> io::Result<OwnedFd> {
+fn ask_parent(
+    keeper: &Keeper,
+    cell: &Cell,
+    slots: Vec<Option<OwnedFd>>,
+    (reports, theirs): (OwnedFd, OwnedFd),
+) -> io::Result<OwnedFd> {
     let parent = keeper.parent.as_ref().ok_or(io::ErrorKind::NotConnected)?;
-    let (reports, theirs) = sys::socket_pair()?;
     let mut owned = launch::fill_slots(slots)?;
     if keeper.setup.namespaces {
         for name in NAMESPACES.iter().filter(|name| **name != "net" || keeper.setup.private_network) {
