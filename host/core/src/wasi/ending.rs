@@ -100,6 +100,7 @@ fn lacking_in_python(error: &Error) -> Option<String> {
         }
         _ if message.contains("wasi does not support processes") => "subprocesses",
         _ if message.contains("wasi does not support the network") => "network",
+        _ if message.contains("wasi does not support native modules") => "native modules",
         "URLError" if message.contains("unknown url type: https") => "network",
         "RuntimeError" if message.contains("can't start new thread") => "threads",
         "Error" if message == "unsupported locale setting" => "locales",

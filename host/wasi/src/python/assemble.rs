@@ -15,20 +15,21 @@ use crate::engine;
 use crate::state::{BootLog, State};
 
 macro_rules! ingredients {
-    ($($name:literal),*) => { [$(($name, include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".zst")))),*] };
+    ($($name:literal),*) => { [$(include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".zst"))),*] };
 }
 
-static LIBRARIES: [(&str, &[u8]); 5] = ingredients![
+/// Each comes before those that it uses.
+static LIBRARIES: [&[u8]; 5] = ingredients![
     "libpython3.14.so",
-    "libc.so",
     "libwasi-emulated-getpid.so",
     "libwasi-emulated-process-clocks.so",
-    "libwasi-emulated-signal.so"
+    "libwasi-emulated-signal.so",
+    "libc.so"
 ];
 static STANDARD_LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/python-lib.tar.zst"));
 const GLUE: &str = include_str!("glue.wat");
 const GLUE_WORLD: &str = include_str!("glue.wit");
-/// Raise it when a change to this file changes the engine.
+/// Raise it when a change to this file or to the linker changes the engine.
 const RECIPE: &str = "1";
 const C_STACK: u32 = 4 << 20;
 /// The boot's name for its folder. It copies the library into the snapshot, so calls need no such folder.
@@ -69,12 +70,10 @@ fn link() -> Result<Vec<u8>, Box<dyn std::error::Error>> {
     let mut glue = wat::parse_str(GLUE)?;
     wit_component::embed_component_metadata(&mut glue, &resolve, world, StringEncoding::UTF8)?;
 
-    let mut linker = wit_component::Linker::default().use_built_in_libdl(true).stack_size(C_STACK);
-    linker = linker.library("glue.so", &glue, false)?;
-    for (name, packed) in LIBRARIES {
-        linker = linker.library(name, &zstd::decode_all(packed)?, false)?;
-    }
-    Ok(linker.encode()?)
+    let unpacked = LIBRARIES.iter().map(|packed| zstd::decode_all(*packed));
+    let libraries = std::iter::once(Ok(glue)).chain(unpacked).collect::<std::io::Result<Vec<_>>>()?;
+    let module = super::link::link(&libraries, C_STACK)?;
+    Ok(wit_component::ComponentEncoder::default().module(&module)?.encode()?)
 }
 
 async fn boot(linked: &[u8], home: &Path) -> Result<Vec<u8>> {
@@ -91,8 +90,8 @@ async fn boot(linked: &[u8], home: &Path) -> Result<Vec<u8>> {
     let log = Arc::<BootLog>::default();
     let mut store = State::boot_store(&engine, &mut wasi, log.clone());
     let instance = linker.instantiate_async(&mut store, &Component::new(&engine, &instrumented)?).await?;
-    let boot = instance.get_typed_func::<(String,), (bool,)>(&mut store, "boot")?;
-    let booted = boot.call_async(&mut store, (format!("{WASI_PYTHON_BOOT}\0"),)).await;
+    store.data_mut().call.source = format!("{WASI_PYTHON_BOOT}\0").into();
+    let booted = instance.get_typed_func::<(), (bool,)>(&mut store, "boot")?.call_async(&mut store, ()).await;
     ensure!(matches!(booted, Ok((true,))), "the interpreter did not start: {} {booted:?}", log.text());
     wizer.snapshot_component(&context, &mut Booted { store, instance }).await
 }

@@ -2,12 +2,13 @@
 ;;
 ;; It gives the boot source `sys._exchange(tag, payload)` and `sys._set_cwd(path)`, and expects `sys._serve()` back.
 (module
-  (@dylink.0 (mem-info (memory 256 3) (table 2 0)) (needed "libpython3.14.so" "libc.so"))
+  (@dylink.0 (mem-info (memory 256 3) (table 2 0)))
   (import "env" "memory" (memory 1))
   (import "env" "__indirect_function_table" (table 2 funcref))
   (import "env" "__memory_base" (global $data i32))
   (import "env" "__table_base" (global $functions i32))
   (import "GOT.mem" "__wasilibc_cwd" (global $cwd (mut i32)))
+  (import "env" "__initialize_libraries" (func $initialize_libraries))
   (import "env" "realloc" (func $realloc (param i32 i32) (result i32)))
   (import "env" "free" (func $free (param i32)))
   (import "env" "strdup" (func $strdup (param i32) (result i32)))
@@ -25,12 +26,19 @@
   (import "env" "PySys_SetObject" (func $sys_set (param i32 i32) (result i32)))
   (import "handler:python/host" "exchange" (func $host_exchange (param i32 i32 i32 i32 i32)))
 
-  ;; Offsets from $data. Four texts at 0, 16, 32 and 48; a PyMethodDef at 64 and at 80; at 96 the four pointers that
+  ;; Offsets from $data. Texts at 0, 16, 32, 48, 56 and 144; a PyMethodDef at 64 and at 80; at 96 the four pointers that
   ;; PyArg_ParseTuple writes through, to 112; and the host's answer at 128.
-  (data (global.get $data) "_exchange\00......" "_set_cwd\00......." "_serve\00........." "s#y#\00")
+  (data (global.get $data) "_exchange\00......" "_set_cwd\00......." "_serve\00........." "s#y#\00..." "source")
+  (data (i32.add (global.get $data) (i32.const 144)) "wasi does not support native modules\00")
   (elem (global.get $functions) func $exchange $set_cwd)
 
   (func $at (param $offset i32) (result i32) (i32.add (global.get $data) (local.get $offset)))
+
+  ;; What the libraries import and none of them defines.
+  (func (export "dlopen") (param i32 i32) (result i32) (i32.const 0))
+  (func (export "dlsym") (param i32 i32) (result i32) (i32.const 0))
+  (func (export "dlerror") (result i32) (call $at (i32.const 144)))
+  (func (export "__main_argc_argv") (param i32 i32) (result i32) unreachable)
 
   ;; An empty list still needs an address.
   (func (export "cabi_realloc") (param $old i32) (param i32 i32) (param $size i32) (result i32)
@@ -65,7 +73,8 @@
       (local.get $name)
       (call $new_function (local.get $method) (i32.const 0) (i32.const 0) (i32.const 0)))))
 
-  (func (export "boot") (param $source i32) (param i32) (result i32)
+  (func (export "boot") (result i32)
+    (call $initialize_libraries)
     (i32.store offset=96 (global.get $data) (call $at (i32.const 112)))
     (i32.store offset=100 (global.get $data) (call $at (i32.const 116)))
     (i32.store offset=104 (global.get $data) (call $at (i32.const 120)))
@@ -73,7 +82,8 @@
     (call $initialize (i32.const 0))
     (call $define (call $at (i32.const 0)) (call $at (i32.const 64)) (i32.const 0) (i32.const 1 (; METH_VARARGS ;)))
     (call $define (call $at (i32.const 16)) (call $at (i32.const 80)) (i32.const 1) (i32.const 8 (; METH_O ;)))
-    (i32.eqz (call $run (local.get $source) (i32.const 0)))
+    (call $host_exchange (call $at (i32.const 56)) (i32.const 6) (i32.const 0) (i32.const 0) (call $at (i32.const 128)))
+    (i32.eqz (call $run (i32.load offset=128 (global.get $data)) (i32.const 0)))
     ;; The handles in libc's tables belong to the instance that booted.
     (call $reset_preopens))
 

@@ -1,6 +1,8 @@
 //! CPython, as a component that starts from a snapshot.
 
 mod assemble;
+mod library;
+mod link;
 
 use std::sync::Arc;
 
