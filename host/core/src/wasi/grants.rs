@@ -72,8 +72,11 @@ pub(super) fn environment(job: &Job, scratch: Option<&Scratch>) -> Result<BTreeM
         };
         env.extend(std::env::vars_os().filter_map(as_text));
     }
-    if let Some([_, home, temp]) = scratch.map(Scratch::folders) {
-        env.extend([("HOME", home), ("TMPDIR", temp)].map(|(name, path)| (name.into(), path.to_string_lossy().into())));
+    if let Some([work, home, temp]) = scratch.map(Scratch::folders) {
+        // In a workspace, this is the only way to the files that were handed in or are to come out.
+        let work = job.granted.workspace.as_ref().map(|_| ("HANDLER_SCRATCH", work));
+        let folders = [("HOME", home), ("TMPDIR", temp)].into_iter().chain(work);
+        env.extend(folders.map(|(name, path)| (name.into(), path.to_string_lossy().into())));
     }
     env.extend(job.policy.variables().map(|(name, value)| (name.into(), value.into())));
     // Neither interpreter can follow it, and both would quietly give times in UTC.
