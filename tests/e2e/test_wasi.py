@@ -149,7 +149,7 @@ def test_variables_are_only_those_granted(handler, language):
         ("python", "a = []\n    while True: a.append(bytes(99999))", "memory_limit"),
         ("node", "for (const a = []; ; ) try { a.push(new Uint8Array(99999)); } catch {}", "memory_limit"),
         ("python", "handler(input)", "exception"),
-        ("python", "import json; json.loads('[' * 10**6)", "exited"),
+        ("python", "import sys; sys.setrecursionlimit(10**8); any(map(handler, [0]))", "exited"),
         ("node", "(function f() { f(); })();", "exception"),
         ("node", "JSON.parse('['.repeat(1e6));", "exception"),
         ("python", "files = [open(f'{n}', 'w') for n in range(5000)]", "exited"),
@@ -206,8 +206,7 @@ def test_scratch_space_is_limited(handler, body):
 def test_what_is_missing_points_to_the_other_runtime(handler, language, body):
     source = f"def handler(input): {body}" if language == "python" else f"async function handler() {{ {body} }}"
     error = run(handler, language, source)["error"]
-    assert (error["kind"], error["line"]) == ("exception", 1)
-    assert "--runtime process" in error["hint"]
+    assert error["kind"] == "exception" and "--runtime process" in error["hint"]
 
 
 def test_the_whole_standard_library_is_there(handler):

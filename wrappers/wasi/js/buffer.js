@@ -5,6 +5,8 @@ const { codec, findCodec, wholeCharacters } = require("./encoding.js");
 const { bytesOf, coded, define } = require("./host.js");
 const { lacking } = require("./unsupported.js");
 
+const RUN = 4096;
+
 /** @type {any} The constructor takes a length or memory, as typed arrays' own methods expect. */
 const Buffer = class Buffer extends Uint8Array {};
 
@@ -16,7 +18,11 @@ const toBytes = (value, encoding) => (typeof value === "string" ? codec(encoding
 
 /** @param {Uint8Array} a @param {Uint8Array} b */
 function compare(a, b) {
-  for (let at = 0; at < a.length && at < b.length; at++) if (a[at] !== b[at]) return Math.sign(a[at] - b[at]);
+  // As text, the engine compares long runs many times faster than a loop can.
+  const run = (/** @type {Uint8Array} */ bytes) => codec("base64").decode(bytes.subarray(at, at + RUN));
+  let at = 0;
+  while (at + RUN < Math.min(a.length, b.length) && run(a) === run(b)) at += RUN;
+  for (; at < a.length && at < b.length; at++) if (a[at] !== b[at]) return Math.sign(a[at] - b[at]);
   return Math.sign(a.length - b.length);
 }
 
@@ -99,8 +105,9 @@ const methods = {
     const encoding = rest.find((each) => typeof each === "string");
     const [start = 0, end = this.length] = rest.filter((each) => typeof each !== "string");
     const pattern = typeof value === "string" || ArrayBuffer.isView(value) ? toBytes(value, encoding) : [value];
-    if (pattern.length <= 1) bytesOf(this).fill(pattern[0] ?? 0, start, end);
-    else for (let at = start; at < end; at++) this[at] = pattern[(at - start) % pattern.length];
+    const part = bytesOf(this).subarray(start, end);
+    part.set(pattern.length ? pattern.slice(0, part.length) : [0].slice(0, part.length));
+    for (let done = pattern.length || 1; done < part.length; done *= 2) part.copyWithin(done, 0, done);
     return this;
   },
   indexOf(value, start, encoding) {
