@@ -12,7 +12,7 @@ use crate::Mount;
 pub struct Call {
     /// The call's id, for a plugin.
     pub id: String,
-    /// The `source` frame, for an interpreter.
+    /// The `source` frame, for an interpreter. Empty for a plugin.
     pub source: Bytes,
     /// The `run` frame, for an interpreter.
     pub settings: String,

@@ -14,6 +14,8 @@ use crate::python::Python;
 use crate::state::Remains;
 use crate::{Call, Ending, Report, engine, schedule};
 
+const LARGE_COPY: usize = 1 << 20;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
     Python,
@@ -59,6 +61,10 @@ impl Program {
     }
 
     async fn run_guest(self: Arc<Self>, call: Call, remains: Arc<Remains>) -> Ending {
+        // Copying into the guest cannot be interrupted.
+        if call.input.len() + call.source.len() > LARGE_COPY {
+            schedule::leave_callers_thread().await;
+        }
         let slot = engine::pool_slot();
         let pooled = if slot.is_some() { self.pooled().await } else { None };
         let ran = match pooled.unwrap_or(&self.on_demand) {

@@ -37,6 +37,8 @@ pub enum Error {
 /// Hears of slow work: what is being done, and whether that has ended.
 pub type Progress = Arc<dyn Fn(&str, bool) + Send + Sync>;
 
+/// Whether a call waits for a guest, or a later one could still find it.
+type Wanted<'a> = &'a dyn Fn() -> bool;
 type Prepared = Option<Result<Arc<Program>, Error>>;
 
 /// The guests that one host has prepared.
@@ -95,11 +97,11 @@ impl Programs {
             }
         }
         let (done, prepared) = watch::channel(None);
-        let (workshop, wanted) = (self.workshop.clone(), guest.clone());
+        let (workshop, asked) = (self.workshop.clone(), guest.clone());
         std::thread::Builder::new()
             .name("wasi-prepare".into())
             .stack_size(8 << 20)
-            .spawn(move || done.send(Some(workshop.prepare(&wanted).map(Arc::new))).is_ok())
+            .spawn(move || done.send(Some(workshop.prepare(&asked, &|| !done.is_closed()).map(Arc::new))).is_ok())
             .map_err(|error| Error::Unavailable(format!("cannot start a thread: {error}")))?;
         while loaded.len() > MAX_LOADED || loaded.iter().map(|(guest, _)| guest.len()).sum::<usize>() > MAX_LOADED_BYTES
         {
@@ -129,14 +131,14 @@ impl Workshop {
         format!("cannot use the cache {}: {error}", self.cache_dir.as_deref().unwrap_or(Path::new("")).display())
     }
 
-    fn prepare(&self, guest: &Guest) -> Result<Program, Error> {
+    fn prepare(&self, guest: &Guest, wanted: Wanted) -> Result<Program, Error> {
         if let Guest::Plugin(wasm) = guest {
             plugin::check_header(wasm)?;
         }
         let entry = self.entry(guest).map_err(|error| guest.blame_machine(&error))?;
         let artifact = match entry.as_ref().and_then(Entry::read) {
             Some(artifact) => artifact,
-            None => self.build(guest, entry.as_ref())?,
+            None => self.build(guest, entry.as_ref(), wanted)?,
         };
         Program::new(guest.kind(), artifact).map_err(|error| match error.downcast_ref::<plugin::Unfit>() {
             Some(unfit) => Error::InvalidPlugin(unfit.to_string()),
@@ -144,7 +146,7 @@ impl Workshop {
         })
     }
 
-    fn build(&self, guest: &Guest, entry: Option<&Entry>) -> Result<Artifact, Error> {
+    fn build(&self, guest: &Guest, entry: Option<&Entry>, wanted: Wanted) -> Result<Artifact, Error> {
         let task = guest.task();
         let step = |step: &str| (self.progress)(&format!("{task}: {step}"), false);
         let writer = entry.ok_or(NO_CACHE.to_owned()).and_then(|entry| {
@@ -152,7 +154,7 @@ impl Workshop {
         });
         let built = match entry.and_then(Entry::read) {
             Some(artifact) => Ok(artifact),
-            None => self.compile(guest, writer.as_ref().ok(), &step).map(|code| {
+            None => self.compile(guest, writer.as_ref().ok(), &step, wanted).map(|code| {
                 let writer = writer.as_ref().map_err(String::clone);
                 let written = writer.and_then(|writer| writer.write(&code).map_err(|error| self.cache_problem(&error)));
                 written.unwrap_or_else(|problem| {
@@ -166,9 +168,15 @@ impl Workshop {
         built
     }
 
-    fn compile(&self, guest: &Guest, writer: Option<&Writer>, step: &dyn Fn(&str)) -> Result<Vec<u8>, Error> {
+    fn compile(
+        &self,
+        guest: &Guest,
+        writer: Option<&Writer>,
+        step: &dyn Fn(&str),
+        wanted: Wanted,
+    ) -> Result<Vec<u8>, Error> {
         let assembled = match guest {
-            Guest::Plugin(wasm) => return plugin::compile(wasm, step),
+            Guest::Plugin(wasm) => return plugin::compile(wasm, step, wanted),
             Guest::JavaScript => javascript::assemble(step),
             Guest::Python => match writer {
                 Some(writer) => python::assemble(&writer.work_dir(), step),

@@ -136,10 +136,12 @@ impl ResourceLimiter for State {
     }
 
     fn table_growing(&mut self, current: usize, desired: usize, maximum: Option<usize>) -> Result<bool> {
-        if maximum.is_some_and(|maximum| desired > maximum) {
+        let bytes = (desired - current).saturating_mul(size_of::<usize>());
+        // In the pool the maximum may be the pool's own, which must not hide the limit.
+        if maximum.is_some_and(|maximum| desired > maximum) && bytes as u64 <= self.call.memory_bytes {
             return Ok(false);
         }
-        self.grow((desired - current).saturating_mul(size_of::<usize>()))
+        self.grow(bytes)
     }
 
     fn instances(&self) -> usize {

@@ -53,7 +53,7 @@ impl WasiRuntime {
         let (logs, functions) = (job.logs.clone(), job.functions.clone());
         let mut call = Call {
             id: job.id.clone(),
-            source: job.request.source.clone(),
+            source: if language == Language::Wasm { Bytes::new() } else { job.request.source.clone() },
             settings: String::new(),
             input: job.request.input.clone().map_or(Bytes::from_static(b"{}"), |json| Bytes::from_owner(Text(json))),
             env: Vec::new(),

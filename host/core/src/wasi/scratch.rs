@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Once, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cap_std::fs::Dir;
 use tokio::task::spawn_blocking;
@@ -122,13 +122,16 @@ impl Scratch {
     /// Resolves once the folders hold more than `limit` bytes.
     pub(super) async fn overflow(scratch: Option<&Arc<Self>>, limit: u64) -> Error {
         let Some(scratch) = scratch else { return std::future::pending().await };
+        let mut pause = MEASURE_EVERY;
         loop {
-            tokio::time::sleep(MEASURE_EVERY).await;
+            tokio::time::sleep(pause).await;
             if scratch.is_made() {
-                let folder = scratch.folder.clone();
+                let (folder, started) = (scratch.folder.clone(), Instant::now());
                 if spawn_blocking(move || is_past(&folder, limit)).await.unwrap_or(true) {
                     return files::scratch_error(limit);
                 }
+                // Measuring many files is slow, so it is then done less often.
+                pause = (started.elapsed() * 10).clamp(MEASURE_EVERY, MEASURE_EVERY * 10);
             }
         }
     }

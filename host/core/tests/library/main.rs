@@ -1,5 +1,9 @@
 //! The library's tests, in one binary to keep the build short.
 
 mod calls;
+#[cfg(feature = "wasi")]
+mod round_trip;
 mod support;
 mod warm;
+#[cfg(feature = "wasi")]
+mod wasi;

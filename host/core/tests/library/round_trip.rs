@@ -17,7 +17,8 @@ enum Value {
 
 fn value() -> impl Strategy<Value = Value> {
     let text = || prop::collection::vec(any::<char>(), 0..12).prop_map(String::from_iter);
-    let near = |limit: i128| (-2..=2_i128, any::<bool>()).prop_map(move |(by, less)| (limit + by) * if less { -1 } else { 1 });
+    let near =
+        |limit: i128| (-2..=2_i128, any::<bool>()).prop_map(move |(by, less)| (limit + by) * if less { -1 } else { 1 });
     let integer = prop_oneof![any::<i16>().prop_map(i128::from), near(1 << 53), near(1 << 63), any::<i128>()];
     let leaf = prop_oneof![
         prop::sample::select(&["null", "true", "false"][..]).prop_map(|word| Value::Exact(word.into())),
@@ -26,7 +27,8 @@ fn value() -> impl Strategy<Value = Value> {
         text().prop_map(Value::Text),
     ];
     leaf.prop_recursive(5, 60, 8, move |inner| {
-        let special = prop::sample::select(&["__proto__", "constructor", "toJSON", "then", ""][..]).prop_map(String::from);
+        let special =
+            prop::sample::select(&["__proto__", "constructor", "toJSON", "then", ""][..]).prop_map(String::from);
         // JavaScript moves keys that are array indices to the front.
         let key = prop_oneof![4 => text(), 1 => special].prop_filter("an index", |key| key.parse::<u32>().is_err());
         let members = prop::collection::hash_map(key, inner.clone(), 0..8).prop_map(|members| {
@@ -47,7 +49,8 @@ impl Value {
             Self::Text(text) => quote(text),
             Self::Array(items) => format!("[{}]", items.iter().map(Self::json).collect::<Vec<_>>().join(",")),
             Self::Object(members) => {
-                let members: Vec<_> = members.iter().map(|(key, value)| format!("{}:{}", quote(key), value.json())).collect();
+                let members: Vec<_> =
+                    members.iter().map(|(key, value)| format!("{}:{}", quote(key), value.json())).collect();
                 format!("{{{}}}", members.join(","))
             }
         }
@@ -83,9 +86,12 @@ impl Value {
 fn random_json_survives_an_identity_handler() {
     let host = crate::wasi::builder().build();
     for runtime in [Runtime::Process, Runtime::Wasi] {
-        for (language, source) in [(Language::Python, "def handler(x): return x"), (Language::Node, "const handler = (x) => x")] {
+        for (language, source) in
+            [(Language::Python, "def handler(x): return x"), (Language::Node, "const handler = (x) => x")]
+        {
             let request = Request::new(language, source).policy(Policy::default().with_runtime(runtime));
-            let config = Config { cases: 40, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Config::default() };
+            let config =
+                Config { cases: 40, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Config::default() };
             // Many values to a call, as starting Node is slow.
             let values = prop_oneof![1 => value(), 3 => prop::collection::vec(value(), 0..40).prop_map(Value::Array)];
             let checked = TestRunner::new(config).run(&values, |value| {

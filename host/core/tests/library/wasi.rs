@@ -173,7 +173,8 @@ async fn more_calls_than_the_pool_holds_run_at_once() {
     };
     let host = builder().concurrency(CALLS).function("meet", meet).build();
     let request = Request::new(Language::Node, "const handler = (n, context) => context.call('meet', n)");
-    let calls: Vec<_> = (0..CALLS).map(|n| host.start(request.clone().input(json!(n)).allow_function("meet"))).collect();
+    let calls: Vec<_> =
+        (0..CALLS).map(|n| host.start(request.clone().input(json!(n)).allow_function("meet"))).collect();
     for (n, call) in calls.into_iter().enumerate() {
         assert_eq!(call.outcome().await.into_result().unwrap().to_string(), n.to_string());
     }
@@ -201,7 +202,12 @@ async fn scripts_end_as_their_interpreters_would() {
         (Language::Python, "print('end')\nraise SystemExit(3)", 3, Some(ErrorKind::Exited)),
         (Language::Python, "print('end')\n1 / 0", 1, Some(ErrorKind::Exception)),
         (Language::Node, "setTimeout(() => console.log('end'), 5)", 0, None),
-        (Language::Node, "process.on('exit', () => console.log('end')); process.exitCode = 3", 3, Some(ErrorKind::Exited)),
+        (
+            Language::Node,
+            "process.on('exit', () => console.log('end')); process.exitCode = 3",
+            3,
+            Some(ErrorKind::Exited),
+        ),
         (Language::Node, "console.log('end'); setTimeout(() => null.x)", 1, Some(ErrorKind::Exception)),
         (Language::Node, "console.log('end'); await new Promise(() => {})", 13, Some(ErrorKind::Exited)),
     ];
@@ -237,9 +243,15 @@ fn preview1_copy(fd: &str, code: u8) -> Request {
 async fn a_preview1_command_reads_its_input_and_files_and_gives_its_exit_code() {
     let (host, input) = (builder().build(), json!({"a": [1]}));
     assert_eq!(result(&host, preview1_copy("(i32.const 0)", 0).input(input.clone())).await, Ok(input));
-    assert_eq!(result(&host, preview1_copy("(call $handed_in)", 0).file_contents("in.json", "[7]")).await, Ok(json!([7])));
+    assert_eq!(
+        result(&host, preview1_copy("(call $handed_in)", 0).file_contents("in.json", "[7]")).await,
+        Ok(json!([7]))
+    );
     let failed = host.run(preview1_copy("(i32.const 0)", 9)).await;
-    assert_eq!((failed.error.unwrap().kind, failed.exit_code, failed.stdout.as_str()), (ErrorKind::Exited, Some(9), "{}"));
+    assert_eq!(
+        (failed.error.unwrap().kind, failed.exit_code, failed.stdout.as_str()),
+        (ErrorKind::Exited, Some(9), "{}")
+    );
 }
 
 #[tokio::test]

@@ -4,7 +4,8 @@ mod compile;
 mod world;
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, TryLockError};
+use std::time::Duration;
 
 use wasmtime::{InstancePre, Linker, Result};
 use wasmtime_wasi::p2::bindings::CommandPre;
@@ -44,12 +45,18 @@ pub(crate) fn check_header(wasm: &[u8]) -> Result<(), Error> {
     Err(Error::InvalidPlugin(format!("it is not a WebAssembly binary: it starts with \"{start}\"")))
 }
 
-pub(crate) fn compile(wasm: &[u8], step: &dyn Fn(&str)) -> Result<Vec<u8>, Error> {
-    // Two at a time, so that the limits on one bound them all. The size spreads plugins between the two.
+/// Waits for a turn, as long as the plugin is `wanted`.
+pub(crate) fn compile(wasm: &[u8], step: &dyn Fn(&str), wanted: &dyn Fn() -> bool) -> Result<Vec<u8>, Error> {
+    // Two at a time, so that the limits on one bound them all.
     static TURNS: [Mutex<()>; 2] = [const { Mutex::new(()) }; 2];
     step("compiling");
-    let free = TURNS.iter().find_map(|turn| turn.try_lock().ok());
-    let _turn = free.unwrap_or_else(|| crate::lock(&TURNS[wasm.len() % TURNS.len()]));
+    let _turn = loop {
+        match TURNS.iter().map(Mutex::try_lock).find(|turn| !matches!(turn, Err(TryLockError::WouldBlock))) {
+            Some(turn) => break turn,
+            None if wanted() => std::thread::sleep(Duration::from_millis(10)),
+            None => return Err(Error::Unavailable("nobody waits for the plugin any more".into())),
+        }
+    };
     compile::compile(wasm, compile::Limits::DEFAULT)
 }
 
