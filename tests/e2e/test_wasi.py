@@ -150,9 +150,10 @@ def test_variables_are_only_those_granted(handler, language):
         ("node", "for (const a = []; ; ) try { a.push(new Uint8Array(99999)); } catch {}", "memory_limit"),
         ("python", "handler(input)", "exception"),
         ("python", "import sys; sys.setrecursionlimit(10**8); any(map(handler, [0]))", "exited"),
+        ("python", "import json; json.loads('[' * 10**6)", "exited"),
         ("node", "(function f() { f(); })();", "exception"),
         ("node", "JSON.parse('['.repeat(1e6));", "exception"),
-        ("python", "files = [open(f'{n}', 'w') for n in range(5000)]", "exited"),
+        ("python", "files = [open(f'{n}', 'wb', 0) for n in range(5000)]", "exited"),
         ("node", FS + "for (;;) fs.openSync('x', 'w');", "exception"),
     ],
 )
