@@ -70,7 +70,8 @@ pub(super) fn environment(job: &Job, scratch: Option<&Scratch>) -> Result<BTreeM
         let as_text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         };
-        env.extend(std::env::vars_os().filter_map(as_text));
+        // Our own variables may hold the server's token or the worker's key.
+        env.extend(std::env::vars_os().filter_map(as_text).filter(|(name, _)| !name.starts_with("HANDLER_")));
     }
     if let Some([work, home, temp]) = scratch.map(Scratch::folders) {
         // In a workspace, this is the only way to the files that were handed in or are to come out.
