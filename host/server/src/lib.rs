@@ -18,6 +18,8 @@ mod server;
 mod sessions;
 mod sidecar;
 mod state_file;
+#[cfg(feature = "temporal")]
+pub mod temporal;
 mod token;
 
 pub use catalog::Catalog;

@@ -6,6 +6,7 @@ mod run;
 pub(crate) mod serve;
 pub(crate) mod session;
 mod warm;
+pub(crate) mod worker;
 mod wrapper;
 
 use std::process::ExitCode;
@@ -25,6 +26,8 @@ pub(crate) enum Command {
     Serve(serve::Args),
     /// Use the running server's sessions: shells that keep their state between commands
     Session(session::Args),
+    /// Serve the run_handler activity to Temporal
+    Worker(worker::Args),
     /// Build the WASI engines now, so that no call waits for them
     Warm(warm::Args),
     /// Print a language's wrapper, which runs on its own
@@ -46,6 +49,7 @@ impl Command {
             Self::Check(args) => check::main(args),
             Self::Serve(args) => serve::main(args),
             Self::Session(args) => session::main(args),
+            Self::Worker(args) => worker::main(args),
             Self::Warm(args) => warm::main(args),
             Self::Wrapper(args) => wrapper::main(args),
             Self::Completions(args) => reference::completions(args),

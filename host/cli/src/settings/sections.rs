@@ -9,6 +9,7 @@ use handler_host::{NetGrant, Runtime};
 use super::{Profile, Size, section};
 use crate::commands::serve::settings::{HandlerSettings, ServeSettings};
 use crate::commands::session::settings::{SessionSettings, SshSettings};
+use crate::commands::worker::settings::WorkerSettings;
 
 section! {
     /// A project's file sets none of these but its profiles, unless it is named with `--config`.
@@ -19,6 +20,9 @@ section! {
         grantable: Grantable,
         /// The settings of `handler serve`.
         serve: ServeSettings,
+        /// The settings of `handler worker`, which also heeds `handlers`, `allow_reuse`, `drain_timeout` and
+        /// `log_level` of `[serve]`.
+        worker: WorkerSettings,
         /// The settings of the named handler `NAME`.
         handlers: BTreeMap<String, HandlerSettings>,
         /// The settings of sessions.

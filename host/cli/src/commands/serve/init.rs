@@ -11,7 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::signals::Signals;
 
 /// Runs this command again as a child, tells it when to stop, and reaps orphans until it ends.
-pub(super) async fn supervise() -> Result<ExitCode, Error> {
+pub(crate) async fn supervise() -> Result<ExitCode, Error> {
     let failed = |why| Error::new(ErrorKind::Internal, format!("cannot start the server beneath PID 1: {why}"));
     let (mut stops, mut exits) = (Signals::catch()?, signal(SignalKind::child()).map_err(failed)?);
     let mut words = std::env::args_os();

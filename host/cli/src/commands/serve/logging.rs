@@ -26,9 +26,9 @@ struct Queue {
 }
 
 /// Dropping it waits briefly for the last lines to be written.
-pub(super) struct Logs;
+pub(crate) struct Logs;
 
-pub(super) fn start(level: Option<LevelFilter>) -> Result<Logs, Error> {
+pub(crate) fn start(level: Option<LevelFilter>) -> Result<Logs, Error> {
     let level = level.unwrap_or(LevelFilter::INFO);
     // Below `warn`, other crates may log what a request held.
     let ours = Targets::new().with_default(level.min(LevelFilter::WARN)).with_target("handler", level);

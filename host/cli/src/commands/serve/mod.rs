@@ -1,7 +1,7 @@
 //! `handler serve`.
 
-mod init;
-mod logging;
+pub(super) mod init;
+pub(super) mod logging;
 pub(crate) mod settings;
 
 use std::path::{Path, PathBuf};
@@ -91,7 +91,7 @@ fn host(settings: &Settings, policy: Policy) -> Host {
 }
 
 /// The named handlers and their profiles, and the bounds on a request.
-fn catalog(settings: &Settings, policy: &Policy) -> Result<Catalog, Error> {
+pub(super) fn catalog(settings: &Settings, policy: &Policy) -> Result<Catalog, Error> {
     let mut ceiling = settings.ceiling();
     ceiling.allow_reuse = settings.sections.serve.allow_reuse.unwrap_or(false);
     let mut writable = [&policy.grants.write[..], policy.workspace.as_slice(), &ceiling.grantable.write].concat();
@@ -153,7 +153,7 @@ async fn probe(host: Host) {
 }
 
 /// The usual limit of 1,024 descriptors would run out before the queue is full.
-fn allow_many_descriptors() {
+pub(super) fn allow_many_descriptors() {
     const WANTED: u64 = 65_536;
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.current.map(|current| current.max(limit.maximum.map_or(WANTED, |most| most.min(WANTED))));

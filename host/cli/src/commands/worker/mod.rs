@@ -1,0 +1,92 @@
+//! `handler worker`.
+
+#[cfg(feature = "temporal")]
+mod run;
+pub(crate) mod settings;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use handler_host::Error;
+
+#[cfg(feature = "temporal")]
+use self::run::run;
+use self::settings::WorkerSettings;
+use super::serve::settings::ServeSettings;
+use crate::flags::PolicyFlags;
+use crate::settings::section::Setting;
+use crate::settings::{Settings, flag};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Temporal's address, as HOST:PORT
+    #[arg(long, value_name = "ADDR")]
+    temporal: Option<String>,
+    /// The task queue to poll
+    #[arg(long, value_name = "NAME")]
+    task_queue: Option<String>,
+    /// The namespace of the task queue [default: default]
+    #[arg(long, value_name = "NAME")]
+    namespace: Option<String>,
+    /// How many activities to take at once [default: four for each core, and at least 16]
+    #[arg(long, value_name = "N", value_parser = flag::<NonZeroUsize>)]
+    slots: Option<NonZeroUsize>,
+    /// Serve the files in this folder as named handlers
+    #[arg(long, value_name = "DIR")]
+    handlers: Option<PathBuf>,
+    /// Let requests share a process by naming a reuse key
+    #[arg(long)]
+    allow_reuse: bool,
+    /// Use TLS; an API key or any other --tls flag implies it
+    #[arg(long)]
+    tls: bool,
+    /// Trust the authorities in this PEM file in place of the system's
+    #[arg(long, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Expect this name on Temporal's certificate
+    #[arg(long, value_name = "NAME")]
+    tls_server_name: Option<String>,
+    /// Present the client certificate in this PEM file
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// Read that certificate's key from this PEM file
+    #[arg(long, value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// Read the API key from this file, unless HANDLER_TEMPORAL_API_KEY is set
+    #[arg(long, value_name = "FILE")]
+    api_key_file: Option<PathBuf>,
+    #[command(flatten)]
+    policy: PolicyFlags,
+}
+
+pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
+    if rustix::process::getpid().is_init() {
+        return super::block_on(super::serve::init::supervise());
+    }
+    let mut settings = Settings::load(&args.policy)?;
+    settings.host.concurrency = args.slots.or(settings.host.concurrency);
+    settings.sections.serve.overlay(ServeSettings {
+        handlers: args.handlers,
+        allow_reuse: args.allow_reuse.then_some(true),
+        ..ServeSettings::default()
+    });
+    settings.sections.worker.overlay(WorkerSettings {
+        temporal: args.temporal,
+        task_queue: args.task_queue,
+        namespace: args.namespace,
+        tls: args.tls.then_some(true),
+        tls_ca: args.tls_ca,
+        tls_server_name: args.tls_server_name,
+        tls_cert: args.tls_cert,
+        tls_key: args.tls_key,
+        api_key_file: args.api_key_file,
+    });
+    run(&settings).map(|()| ExitCode::SUCCESS)
+}
+
+#[cfg(not(feature = "temporal"))]
+fn run(_: &Settings) -> Result<(), Error> {
+    Err(Error::new(handler_host::ErrorKind::Unavailable, "this build has no Temporal worker")
+        .with_hint("build it with the `temporal` feature"))
+}
