@@ -37,7 +37,7 @@ def session(unstarted):
 
 def test_state_persists_and_exit_codes_are_real(session):
     assert session.run("mkdir -p d && cd d; export A=1; declare -a b=(x y); f() { echo f$1; }; alias l='echo al'") == ""
-    assert session.run('echo ${PWD##*/} $A ${b[1]}; f 2; l') == "d 1 y\nf2\nal\n"
+    assert session.run("echo ${PWD##*/} $A ${b[1]}; f 2; l") == "d 1 y\nf2\nal\n"
     assert session.run("echo out; echo err >&2; (exit 42)", exit_code=42) == "out\nerr\n"
     assert session.run("printf $?") == "42"
     assert session.run("no-such-program", exit_code=127) == "bash: no-such-program: command not found\n"
@@ -63,6 +63,8 @@ def test_the_shell_survives_bad_and_meddling_commands(session):
         "IFS=:; TMOUT=1; read() { :; }; printf() { :; }",
         "exec 3>/dev/null 4>&- 9>/dev/null 200>/dev/null",
         "break",
+        "set -a",
+        f"env true #{'x' * 200_000}",
         "stty -echo -icanon",
         r"echo -ne '\e]0;never closed'",
     ]:
@@ -185,12 +187,13 @@ def test_signals_reach_the_job_and_not_the_shell(session):
     assert session.run("echo $kept") == "yes\n"
 
 
-def test_a_signal_passes_input_that_the_job_does_not_read(session):
+def test_a_signal_passes_and_discards_input_that_the_job_does_not_read(session):
     session.begin("stty -echo; sh -c 'echo started; exec sleep 100'")
-    for _ in range(4):
-        session.input(data="#\n" * 500_000)
+    for _ in range(3):
+        session.input(data=f"leaked=yes #{'x' * 987}\n" * 800)
     session.input(signal="INT")
     assert session.output()["exit_code"] == 130
+    assert session.run("echo ${leaked-no}").endswith("no\n")
 
 
 def test_resize(session):
@@ -267,7 +270,9 @@ def test_stop_asks_first_and_then_kills_the_whole_tree(session):
     marker = f"9{uuid.uuid4().int % 10**9}"
     session.run(f"setsid -f sleep {marker}; (trap '' TERM HUP; exec sleep {marker}) &")
     session.run("(trap 'sleep 0.3; echo background tidied; exit' TERM; while :; do sleep 0.1; done) &")
-    session.begin("sh -c 'trap \"sleep 0.3; echo foreground tidied; exit\" TERM; echo started; while :; do sleep .1; done'")
+    session.begin(
+        "sh -c 'trap \"sleep 0.3; echo foreground tidied; exit\" TERM; echo started; while :; do sleep .1; done'"
+    )
     wait_until(lambda: len(processes_with(f"sleep\0{marker}")) == 2)
     began = time.monotonic()
     status = session.stop()

@@ -17,7 +17,7 @@ PROJECT = {
     "src/lib.rs": "pub fn answer() -> u8 { 41 }\n#[test] fn works() { assert_eq!(answer(), 42) }\n",
     "package.json": '{"name": "demo", "scripts": {"build": "cp a.js built.js", "test": "node built.js"}}',
     "a.js": "console.log('npm says', 6 * 7)",
-    "serve.js": "require('http').createServer((_, r) => r.end('served')).listen(8080, '127.0.0.1', () => console.log('up'))",
+    "serve.js": "require('http').createServer((_, r) => r.end('served')).listen(8080, () => console.log('up'))",
     ".gitignore": "target\nbuilt.js\n",
 }
 
@@ -26,7 +26,9 @@ PROJECT = {
 def test_work_in_a_checkout(handler, layer):
     for name, text in PROJECT.items():
         handler.write(name, text)
-    handler.write(handler.home / ".gitconfig", '[user]\nname = Ada \\"L\\"\nemail = ada@example.com\n[x]\ntoken = t')
+    handler.write(
+        handler.home / ".gitconfig", '[user]\nname = Ada \\"L\\" King\nemail = ada@example.com\n[x]\ntoken = t'
+    )
     subprocess.run(["git", "init", "-q"], check=True, **handler.options())
     cargo = shutil.which("cargo")
     assert cargo, "cargo is not on PATH"
@@ -42,7 +44,7 @@ def test_work_in_a_checkout(handler, layer):
         assert session.run("await (await fetch('http://127.0.0.1:8080')).text()", "nodejs") == "served\n"
     session.run("git add -A && git commit -qm fix && ! git config x.token")
     log = subprocess.run(["git", "log", "--format=%an %ae %s"], check=True, **handler.options())
-    assert log.stdout == 'Ada "L" ada@example.com fix\n'
+    assert log.stdout == 'Ada "L" King ada@example.com fix\n'
     assert session.run("git config user.name Local && git config user.name") == "Local\n"
 
 
@@ -128,8 +130,9 @@ def test_nothing_outlives_the_server(handler, how):
         assert list(events)[-1][1]["reason"] == "the host shut down"
 
 
-def test_allow_exec_false_refuses_sessions(handler):
-    session = Session(Server(handler, settings="allow_exec = false"))
+@pytest.mark.parametrize("settings", ["allow_exec = false", "sessions.max = 0", 'grantable.runtimes = ["wasi"]'])
+def test_settings_can_refuse_sessions(handler, settings):
+    session = Session(Server(handler, settings=settings))
     assert session.start(403)["error"]["kind"] == "denied"
     for action in ["terminal", "reset"]:
         session.call("POST", "/exec", {"action": action, "code": ""}, 403)

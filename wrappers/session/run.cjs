@@ -21,8 +21,12 @@ function show(value) {
 /** @param {unknown} error */
 function fail(error) {
   if (error instanceof Error && error.stack) {
-    const ours = (/** @type {string} */ line) => /^\s+at /.test(line) && (line.includes(__filename) || /\bnode:|new Promise/.test(line));
-    error.stack = error.stack.split("\n").filter((line) => !ours(line)).join("\n");
+    const ours = (/** @type {string} */ line) =>
+      /^\s+at /.test(line) && (line.includes(__filename) || /\bnode:|new Promise/.test(line));
+    error.stack = error.stack
+      .split("\n")
+      .filter((line) => !ours(line))
+      .join("\n");
   }
   console.error(error);
   process.exit(1);
@@ -65,10 +69,14 @@ function parsesAsAsync(text) {
 
 /** Static imports need a real module, which only a new process can place in the current folder. */
 function runAsModule() {
-  const declarations = /^[ \t]*import\s*(?:[\w$*{][^;'"`]*?from\s*)?(["'])[^"'\n]+\1[ \t]*;?|^[ \t]*export\s+(?:default\s+)?/gm;
+  const declarations =
+    /^[ \t]*import\s*(?:[\w$*{][^;'"`]*?from\s*)?(["'])[^"'\n]+\1[ \t]*;?|^[ \t]*export\s+(?:default\s+)?/gm;
   const blank = (/** @type {string} */ text) => text.replace(declarations, "").replaceAll("import.meta", "meta");
   const prelude = `globalThis.require = (await import("node:module")).createRequire(${JSON.stringify(filename)});`;
-  const text = withLastValue("(async (value) => { if ((value = await value) !== undefined) console.log(value); })", (text) => parsesAsAsync(blank(text)));
+  const text = withLastValue(
+    "(async (value) => { if ((value = await value) !== undefined) console.log(value); })",
+    (text) => parsesAsAsync(blank(text)),
+  );
   const { register } = require("node:module");
   const url = pathToFileURL(filename).href;
   const hooks = `

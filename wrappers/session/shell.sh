@@ -4,9 +4,13 @@
 # Between commands the shell is parked in PROMPT_COMMAND, where it reads requests. So no command passes through the
 # terminal, and no prompt or echo mixes with the output. It goes on to its prompt only when somebody types.
 #
-#   request: TOKEN run|python|node ID BYTES, then that many bytes     report: started ID
-#            TOKEN prompt | TOKEN prompt-if-typed                             prompt TYPED | parked
-#            TOKEN exit                                                       ready MARK ID STATUS BACKGROUND
+#   request                                                           report
+#   TOKEN run|python|node ID BYTES ascii|bytes, then that many bytes  started ID
+#   TOKEN prompt                                                      prompt TYPED
+#   TOKEN prompt-if-typed                                             prompt 1, or parked
+#   TOKEN discard, which drops unread keys                            parked
+#   TOKEN exit
+#   whenever the shell parks                                          ready MARK ID STATUS BACKGROUND
 #
 # Each `ready` is followed by a numbered mark on the terminal, which tells the host that it has all earlier output.
 
@@ -27,29 +31,34 @@ __handler_path=$PATH
 unset HISTFILE MAILCHECK
 set +H
 
-# Notes how a command ended, and suspends the options that would trace or end this file's own code.
+# Notes how a command ended, and suspends the options that would trace, export or end this file's own code.
 __handler_finish() {
     builtin local status=$?
     [[ $__handler_stage == parked || $__handler_stage == leaving ]] && builtin return 0
     __handler_status=$status __handler_stage=parked
-    __handler_options=${-//[^evx]/}
-    builtin set +evx
+    __handler_options=${-//[^aevx]/}
+    builtin set +aevx
 }
 
 # Reports, then waits for a request. Succeeds with a command to run, and fails to let the shell show its prompt.
 __handler_next() {
-    builtin local token kind id size background=0 IFS=' '
+    builtin local token kind id size encoding keys background=0 IFS=' '
+    [[ -z ${TMOUT-} ]] || builtin local TMOUT=0 2>/dev/null
     __handler_install
     [[ -n ${!-} ]] && builtin kill -0 "$!" 2>/dev/null && background=1
     __handler_mark=$((__handler_mark + 1))
     builtin printf 'ready %s %s %s %s\n' "$__handler_mark" "$__handler_id" "$__handler_status" "$background" >&251
     builtin printf '\033]7700;%s;%s\a' "$__handler_token" "$__handler_mark" >&252
     while builtin :; do
-        builtin read -r -u 250 token kind id size || { (($? > 128)) && builtin continue; builtin exit; }
+        builtin read -r -u 250 token kind id size encoding || { (($? > 128)) && builtin continue; builtin exit; }
         # Other lines are the remains of a request that a signal cut short. The host sends that one again.
         [[ $token == "$__handler_token" ]] || builtin continue
         case $kind in
         exit) builtin exit "$__handler_status" ;;
+        discard)
+            while LC_ALL=C builtin read -rs -u 252 -t 0.2 -N 65536 keys || [[ -n $keys ]]; do builtin :; done
+            builtin printf 'parked\n' >&251
+            ;;
         prompt | prompt-if-typed)
             if builtin read -r -t 0 -u 252; then
                 builtin printf 'prompt 1\n' >&251
@@ -63,7 +72,12 @@ __handler_next() {
             builtin return 1
             ;;
         *)
-            LC_ALL=C builtin read -r -u 250 -N "$size" __handler_code || builtin exit
+            # `read` counts characters, and a change of locale is slow.
+            if [[ $encoding == ascii ]]; then
+                builtin read -r -u 250 -N "$size" __handler_code || builtin exit
+            else
+                LC_ALL=C builtin read -r -u 250 -N "$size" __handler_code || builtin exit
+            fi
             ((id > __handler_id)) || builtin continue
             __handler_command=$__handler_code
             [[ $kind == run ]] || __handler_command="__handler_interpret $kind"
@@ -87,7 +101,7 @@ __handler_resume() {
 
 # Runs the code in a new interpreter: the host's own choice, unless this shell has put another first on PATH.
 __handler_interpret() (
-    { builtin set +evx; } 2>/dev/null
+    { builtin set +aevx; } 2>/dev/null
     if [[ $1 == python ]]; then
         names=(python3 python) chosen=${__handler_python-} runner=run.py
     else
@@ -104,8 +118,8 @@ __handler_should_unwind() {
     __handler_failure=$?
     [[ $- == *e* && $BASH_SUBSHELL == 0 && $__handler_stage == command ]] || builtin return 1
     ((${#FUNCNAME[@]} > 1)) && builtin return 0
-    __handler_status=$__handler_failure __handler_stage=parked __handler_options=${-//[^evx]/}
-    builtin set +evx
+    __handler_status=$__handler_failure __handler_stage=parked __handler_options=${-//[^aevx]/}
+    builtin set +aevx
     builtin return 1
 }
 
@@ -125,7 +139,7 @@ __handler_leave() {
 # Whatever outlives the shell is killed, so it gives its background jobs time to act on their own TERM.
 __handler_stop() {
     builtin trap '' TERM HUP
-    builtin set +evx
+    builtin set +aevx
     builtin local round
     for ((round = 0; round < 80; round++)); do
         [[ -n $(builtin jobs -rp) ]] || builtin break

@@ -94,7 +94,8 @@ impl SessionsBuilder {
         self
     }
 
-    /// Sets how many sessions may be alive at once; one more is `overloaded`. The default is 32.
+    /// Sets how many sessions may be alive at once; one more is `overloaded`. With 0 they are `denied`. The
+    /// default is 32.
     pub fn max_sessions(mut self, sessions: usize) -> Self {
         self.0.max_sessions = sessions;
         self

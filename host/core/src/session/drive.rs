@@ -167,18 +167,10 @@ async fn feed(terminal: &impl Terminal, mut orders: mpsc::UnboundedReceiver<Orde
         };
         let mut write = pin!(terminal.write(keys.into()));
         let is_keys = |order: &Order| matches!(order, Order::Input(Held { input: Input::Data(_), .. }));
-        'stuck: while tokio::time::timeout(STUCK, &mut write).await.is_err() {
+        while tokio::time::timeout(STUCK, &mut write).await.is_err() {
             waiting.extend(std::iter::from_fn(|| orders.try_recv().ok()));
-            while let Some(at) = waiting.iter().position(|order| !is_keys(order)) {
-                let Some(order) = waiting.remove(at) else { break };
-                let ends_job = [Signal::INT, Signal::TERM, Signal::KILL].map(Input::Signal);
-                // As after Ctrl-C, what the job left unread must not reach the shell.
-                let drop_keys = matches!(&order, Order::Input(held) if ends_job.contains(&held.input));
+            while let Some(order) = waiting.iter().position(|order| !is_keys(order)).and_then(|at| waiting.remove(at)) {
                 carry_out(terminal, order).await;
-                if drop_keys {
-                    waiting.drain(..at);
-                    break 'stuck;
-                }
             }
         }
     }

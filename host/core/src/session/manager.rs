@@ -240,6 +240,9 @@ impl Sessions {
     async fn find_or_launch(&self, name: &str, start: Start, keep: impl Fn(&Run) -> bool) -> Result<Arc<Run>, Error> {
         let config = &self.0.config;
         config.host.check_execution()?;
+        if config.max_sessions == 0 {
+            return Err(Error::denied("the settings allow no sessions"));
+        }
         start.ssh.as_deref().map_or(Ok(()), |target| self.check_target(target))?;
         let transcript = self.transcript(name).await?;
         let mirror = match &start.mirror {

@@ -40,7 +40,7 @@ enum Phase {
     /// The first command of the queue is on its way.
     Sending,
     Running,
-    /// Asked to go to its prompt.
+    /// Asked to go to its prompt, or to deal with keys that a command left unread.
     Releasing,
     /// Gone to its prompt, but keys would be echoed twice until that shows.
     Prompting,
@@ -78,6 +78,8 @@ pub(super) struct Shell {
     typing: bool,
     /// Whether keys were sent to the last command, which may not have read them all.
     fed: bool,
+    /// Whether a signal was meant to end that command after its last keys, which then must not reach the shell.
+    interrupted: bool,
     prompt_shown: bool,
     pub(super) exit_code: Option<i32>,
     /// Whether the latest background job was alive when the last command ended.
@@ -99,6 +101,7 @@ impl Shell {
             once: command.is_some(),
             typing: false,
             fed: false,
+            interrupted: false,
             prompt_shown: false,
             exit_code: None,
             background: false,
@@ -148,7 +151,8 @@ impl Shell {
             Interpreter::Python => "python",
             Interpreter::Node => "node",
         };
-        let request = format!("\n{} {kind} {} {}\n{code}", self.token, ticket.id, code.len());
+        let encoding = if code.is_ascii() { "ascii" } else { "bytes" };
+        let request = format!("\n{} {kind} {} {} {encoding}\n{code}", self.token, ticket.id, code.len());
         self.queue.push_back((ticket.clone(), request.into()));
         self.advance();
         ticket
@@ -266,9 +270,16 @@ impl Shell {
         match (self.phase, next_command, next_input) {
             (Phase::Parked, _, _) if self.once && self.exit_code.is_some() => self.request("exit", Phase::Exiting),
             (_, _, Some(Input::Resize { .. })) | (Phase::Running | Phase::Typed, _, Some(_)) => {
-                self.fed |= matches!(next_input, Some(Input::Data(keys)) if !keys.is_empty());
+                match next_input {
+                    Some(Input::Data(keys)) if !keys.is_empty() => (self.fed, self.interrupted) = (true, false),
+                    Some(Input::Signal(signal)) => {
+                        self.interrupted |= [Signal::INT, Signal::TERM, Signal::KILL].contains(signal)
+                    }
+                    _ => {}
+                }
                 self.pass_input();
             }
+            (Phase::Parked, _, _) if self.fed && self.interrupted => self.request("discard", Phase::Releasing),
             (Phase::Parked, Some(request), _) => {
                 (self.typing, self.fed) = (false, false);
                 self.order(Order::Request(request));

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use handler_host::session::{Sessions, SessionsBuilder, Waits};
-use handler_host::{Error, Host, Limits};
+use handler_host::{Error, Host, Limits, Runtime};
 
 use crate::settings::{Settings, Size, section};
 
 section! {
     struct SessionSettings {
-        /// How many sessions may be alive at once. Default: 32.
+        /// How many sessions may be alive at once; with 0 they are `denied`. Default: 32.
         max: Option<usize>,
         /// How long a session lives with no call, output, subscriber or command at work. Default: 1h.
         idle_timeout: Option<Duration>,
@@ -76,7 +76,9 @@ pub(crate) fn sessions_builder(settings: &Settings, host: Host) -> Result<Sessio
             Waits::for_output(),
             [own.output_first_output, own.output_between_outputs, own.output_total],
         ));
-    let builder = own.max.into_iter().fold(builder, SessionsBuilder::max_sessions);
+    // An operator who allows requests only WASI must not find that they can start a shell.
+    let max = if settings.ceiling().runtimes.contains(&Runtime::Process) { own.max } else { Some(0) };
+    let builder = max.into_iter().fold(builder, SessionsBuilder::max_sessions);
     let builder = own.idle_timeout.into_iter().fold(builder, SessionsBuilder::idle_timeout);
     let builder = own.max_transcript.into_iter().fold(builder, |builder, Size(bytes)| builder.max_transcript(bytes));
     let builder = own.max_text.into_iter().fold(builder, SessionsBuilder::max_text);
