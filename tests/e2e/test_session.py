@@ -55,8 +55,9 @@ def test_large_and_nested_input_is_one_command(session):
 
 def test_the_shell_survives_bad_and_meddling_commands(session):
     session.run("kept=yes")
-    for broken in ['echo "open', "echo 'open", "echo $(open", "if true; then", "echo )"]:
+    for broken in ['echo "open', "echo 'open", "echo $(open", "cat <(if)", "if true; then", "echo )"] * 3:
         assert "bash: " in session.run(broken, exit_code=2)
+    assert "first" not in session.run("echo first\necho $(open", exit_code=2)
     for meddling in [
         "PS1='>>> '; PS2=; PROMPT_COMMAND='echo hook'",
         "unset PROMPT_COMMAND",

@@ -83,14 +83,18 @@ __handler_next() {
             [[ $kind == run ]] || __handler_command="__handler_interpret $kind"
             __handler_id=$id __handler_stage=command
             builtin printf 'started %s\n' "$id" >&251
-            # Under `set -e` a syntax error would end the shell, so another Bash reports it.
-            if [[ $__handler_options == *e* ]] && ! BASH_ENV='' "$BASH" -n -O extglob <<<"$__handler_command"; then
-                __handler_command='\builtin return 2'
-            fi
+            __handler_is_safe_to_parse || __handler_command='\builtin return 2'
             builtin return 0
             ;;
         esac
     done
+}
+
+# A syntax error would end the shell under `set -e`, and within `$(` it corrupts the heap of Bash 5.2. In those cases
+# another Bash looks first, and reports it.
+__handler_is_safe_to_parse() {
+    [[ $__handler_options == *e* || $__handler_command == *[\$\<\>]\(* ]] || builtin return 0
+    BASH_ENV='' "$BASH" -n -O extglob <<<"$__handler_command"
 }
 
 # Gives the next command the options and the `$?` that the last one left.
