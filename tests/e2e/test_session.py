@@ -57,6 +57,8 @@ def test_the_shell_survives_bad_and_meddling_commands(session):
     session.run("kept=yes")
     for broken in ['echo "open', "echo 'open", "echo $(open", "cat <(if)", "if true; then", "echo )"] * 3:
         assert "bash: " in session.run(broken, exit_code=2)
+    session.run('[[ "open', exit_code=2)
+    session.run("[[ $kept ]]")
     assert "first" not in session.run("echo first\necho $(open", exit_code=2)
     for meddling in [
         "PS1='>>> '; PS2=; PROMPT_COMMAND='echo hook'",

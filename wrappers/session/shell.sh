@@ -90,10 +90,10 @@ __handler_next() {
     done
 }
 
-# A syntax error would end the shell under `set -e`, and within `$(` it corrupts the heap of Bash 5.2. In those cases
-# another Bash looks first, and reports it.
+# A syntax error would end the shell under `set -e`, and within `$(` or `[[` it corrupts the parser of Bash 5.2. In
+# those cases another Bash looks first, and reports it.
 __handler_is_safe_to_parse() {
-    [[ $__handler_options == *e* || $__handler_command == *[\$\<\>]\(* ]] || builtin return 0
+    [[ $__handler_options == *e* || $__handler_command == *\(* || $__handler_command == *\[\[* ]] || builtin return 0
     BASH_ENV='' "$BASH" -n -O extglob <<<"$__handler_command"
 }
 

@@ -259,10 +259,10 @@ impl Run {
                 None => vec![held],
             };
             for held in due {
-                if let Input::Resize { cols, rows } = held.input {
-                    state.unread.resize(Size { cols, rows });
-                } else {
-                    (state.question, state.last_input) = (Question::default(), Some(Instant::now()));
+                match held.input {
+                    Input::Resize { cols, rows } => state.unread.resize(Size { cols, rows }),
+                    Input::Data(ref keys) if keys.is_empty() => {}
+                    _ => (state.question, state.last_input) = (Question::default(), Some(Instant::now())),
                 }
                 state.shell.input(held);
             }
