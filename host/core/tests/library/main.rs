@@ -3,6 +3,7 @@
 mod calls;
 #[cfg(feature = "wasi")]
 mod round_trip;
+mod session;
 mod support;
 mod warm;
 #[cfg(feature = "wasi")]
