@@ -199,6 +199,17 @@ def test_a_signal_passes_and_discards_input_that_the_job_does_not_read(session):
     assert session.run("echo ${leaked-no}").endswith("no\n")
 
 
+def test_ctrl_c_at_any_moment_leaves_the_shell_usable(session):
+    for number in range(12):
+        if number % 3 == 0:
+            session.exec("sleep 100", wait_ms=0)
+        elif number % 3 == 1:
+            session.input(data="echo never")
+        session.input(data="\x03")
+        assert session.output()["state"] == "done"
+        assert session.run(f"echo {number}").endswith(f"{number}\n")
+
+
 def test_resize(session):
     session.input(resize={"cols": 91, "rows": 17})
     assert session.run("stty size") == "17 91\n"

@@ -13,6 +13,9 @@ use super::calls::{Input, Interpreter, Signal};
 
 /// End of line, erase the line, Enter: takes the shell from its prompt back to its hook.
 const PARK_KEYS: &[u8] = b"\x05\x15\r";
+const CTRL_C: u8 = 3;
+/// A signal that comes while the shell is starting a job would reach the shell alone, so it waits this long.
+const FORKING: Duration = Duration::from_millis(100);
 
 /// Input, with its share of the room for input that the terminal has not taken yet.
 pub(super) struct Held {
@@ -269,6 +272,9 @@ impl Shell {
         let next_command = self.queue.front().map(|(_, request)| request.clone());
         match (self.phase, next_command, next_input) {
             (Phase::Parked, _, _) if self.once && self.exit_code.is_some() => self.request("exit", Phase::Exiting),
+            (Phase::Running | Phase::Typed, _, Some(input)) if interrupts(input) && self.since.elapsed() < FORKING => {
+                return false;
+            }
             (_, _, Some(Input::Resize { .. })) | (Phase::Running | Phase::Typed, _, Some(_)) => {
                 match next_input {
                     Some(Input::Data(keys)) if !keys.is_empty() => (self.fed, self.interrupted) = (true, false),
@@ -291,7 +297,13 @@ impl Shell {
                 self.enter(Phase::Parking);
             }
             (Phase::AtPrompt, None, Some(Input::Data(keys))) => {
-                if keys.iter().any(|key| b"\r\n\x03".contains(key)) {
+                if let Some(at) = keys.iter().position(|key| b"\r\n\x03".contains(key)) {
+                    // Bash overlooks a Ctrl-C that comes just as its prompt shows, so the line is erased by keys.
+                    if let Some(Held { input: Input::Data(keys), .. }) = self.held.front_mut()
+                        && keys[at] == CTRL_C
+                    {
+                        keys.splice(at..=at, PARK_KEYS.iter().copied());
+                    }
                     self.enter(Phase::Typed);
                 }
                 self.pass_input();
@@ -304,6 +316,7 @@ impl Shell {
                     self.held.push_front(Held { input: Input::Data(b"\x05\x15".into()), _room: None });
                 }
             }
+            (Phase::Parked, None, Some(Input::Data(keys))) if *keys == [CTRL_C] => drop(self.held.pop_front()),
             (Phase::Parked, None, input) if input.is_some() || self.typing => self.request("prompt", Phase::Releasing),
             (Phase::Parked, None, _) if self.fed => self.request("prompt-if-typed", Phase::Releasing),
             _ => return false,
@@ -327,4 +340,8 @@ impl Shell {
         // The receiver is gone only when the shell is.
         let _ = self.orders.send(order);
     }
+}
+
+fn interrupts(input: &Input) -> bool {
+    matches!(input, Input::Signal(_)) || matches!(input, Input::Data(keys) if keys.first() == Some(&CTRL_C))
 }
