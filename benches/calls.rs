@@ -19,6 +19,8 @@ struct Subject {
     handler: &'static str,
     /// The flag, and the code after the handler, that make it a whole program.
     bare: (&'static str, &'static str),
+    /// Code that prints the process's own `/proc` status.
+    status: &'static str,
     /// Long enough for the last call's clean-up and the next process's start.
     pause: Duration,
 }
@@ -28,12 +30,14 @@ const SUBJECTS: [Subject; 2] = [
         language: Language::Python,
         handler: "def handler(input): return {'sum': input['a'] + input['b']}",
         bare: ("-c", "import json, sys\nprint(json.dumps(handler(json.load(sys.stdin)), separators=(',', ':')))"),
+        status: "print(open('/proc/self/status').read())",
         pause: Duration::from_millis(10),
     },
     Subject {
         language: Language::Node,
         handler: "function handler(input) { return {sum: input.a + input.b} }",
         bare: ("-e", "console.log(JSON.stringify(handler(JSON.parse(fs.readFileSync(0, 'utf8')))))"),
+        status: "console.log(fs.readFileSync('/proc/self/status', 'utf8'))",
         pause: Duration::from_millis(80),
     },
 ];
@@ -69,18 +73,29 @@ fn spawn(argv: &[String], input: &str) -> String {
     String::from_utf8(child.wait_with_output().expect("cannot wait").stdout).expect("the output is not text")
 }
 
-async fn measure(name: &str, way: Way, pause: Duration) {
+/// The peak memory of a spawned program, which reports it after its work.
+fn spawned_memory(argv: &[String], status: &str) -> Option<u64> {
+    let mut argv = argv.to_vec();
+    *argv.last_mut()? += &format!("\n{status}");
+    let printed = spawn(&argv, r#"{"a": 1, "b": 1}"#);
+    Some(printed.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}
+
+async fn measure(name: &str, way: Way, subject: &Subject) {
     for number in 0..4 {
         way.call(number).await;
     }
     let (mut times, mut memory, started) = (Vec::new(), None, Instant::now());
     while started.elapsed() < GENTLE || times.len() < 100 {
-        tokio::time::sleep(pause).await;
+        tokio::time::sleep(subject.pause).await;
         let begun = Instant::now();
         memory = way.call(times.len() as u64).await;
         times.push(begun.elapsed().as_secs_f64() * 1000.0);
     }
     times.sort_by(f64::total_cmp);
+    if let Way::Spawn(argv) = &way {
+        memory = spawned_memory(argv, subject.status);
+    }
 
     let (callers, started) = (2 * std::thread::available_parallelism().map_or(1, usize::from), Instant::now());
     let caller = |way: Way| async move {
@@ -138,7 +153,7 @@ async fn main() {
         for (name, way) in ways {
             let name = format!("{} {name}", subject.language);
             if wanted.is_empty() || wanted.iter().any(|part| name.contains(part)) {
-                measure(&name, way.clone(), subject.pause).await;
+                measure(&name, way.clone(), &subject).await;
             }
             if let Way::Library(host, _) = way {
                 host.shutdown().await;
