@@ -73,8 +73,10 @@ def main() -> int:
     python = output_of(arguments.python, "-c", "import sys; print(sys.executable)").strip()
     node = output_of(arguments.node, "-p", "process.execPath").strip()
 
-    bench = ("cargo", "bench", "--quiet", "--workspace", "--bench", "wasi", "--", str(PLUGIN))
-    ours = {row["name"]: row for row in map(json.loads, output_of(*bench).splitlines())}
+    built = output_of("cargo", "build", "--release", "--workspace", "--bench", "wasi", "--message-format=json")
+    steps = map(json.loads, built.splitlines())
+    bench = next(step["executable"] for step in steps if step.get("executable") and step["target"]["name"] == "wasi")
+    ours = {row["name"]: row for row in map(json.loads, output_of(bench, str(PLUGIN)).splitlines())}
     times = {f"fresh {name}": row["p50_ms"] for name, row in ours.items()} | peers_ms()
     times["spawn python"] = spawn_ms(
         python, "-c", f"{PYTHON}import json, sys\nprint(json.dumps(handler(json.load(sys.stdin))))"
