@@ -160,6 +160,22 @@ def test_service_errors_have_lambdas_names(aws):
     assert refusal(invoke, aws, "echo", "x" * (9 << 20)) == (413, "RequestTooLargeException")
 
 
+def test_an_operation_that_is_not_there_says_so(aws):
+    assert refusal(aws.delete_function, FunctionName="echo") == (405, "UnknownOperationException")
+    assert refusal(aws.list_aliases, FunctionName="echo") == (401, "UnknownOperationException")
+    with pytest.raises(ClientError, match="none of the AWS operations.*Invoke"):
+        aws.invoke_with_response_stream(FunctionName="echo")
+
+
+def test_a_signed_payload_counts_against_the_budget_until_its_call_ends(handler):
+    handler.write("handlers/slow.py", HANDLERS["slow.py"])
+    server = Server(handler, "--handlers", "handlers", settings="[serve]\nmax_body = '1MiB'\nmax_total_body = '1MiB'")
+    aws, large = client(server), "x" * 700_000
+    id = invoke(aws, "slow", large, InvocationType="Event")[0]["ResponseMetadata"]["RequestId"]
+    assert refusal(invoke, aws, "slow", large, InvocationType="Event") == (429, "TooManyRequestsException")
+    assert server.request("DELETE", f"/v1/runs/{id}").status == 204
+
+
 def test_the_list_pages_and_shows_each_handlers_limits(aws):
     pages = list(aws.get_paginator("list_functions").paginate(PaginationConfig={"PageSize": 4}))
     listed = [function for page in pages for function in page["Functions"]]

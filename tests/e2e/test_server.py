@@ -112,6 +112,25 @@ def test_two_files_of_one_stem_are_an_error_not_a_guess(server):
     assert (response.status, "twin.py or twin.js" in response.json["error"]["message"]) == (503, True)
 
 
+def test_an_empty_file_is_the_operators_fault_and_is_named(server):
+    server.runner.write("handlers/blank.py", "\n")
+    response = server.request("POST", "/v1/handlers/blank")
+    assert (response.status, "blank.py: it is empty" in response.json["error"]["message"]) == (503, True)
+
+
+def test_a_wrong_method_gets_an_outcome_too(server):
+    response = server.get("/v1/run")
+    assert (response.status, response.getheader("Allow")) == (405, "POST")
+    assert (response.json["error"]["kind"], "GET" in response.json["error"]["message"]) == ("invalid_request", True)
+    assert server.request("GET", "/v1/run", headers={"Authorization": None}).status == 401
+
+
+@pytest.mark.parametrize(("weight", "media_type"), [("0", "application/json"), ("0.5", "text/event-stream")])
+def test_a_weight_of_zero_declines_events(server, weight, media_type):
+    response = server.request("POST", "/v1/handlers/echo", headers={"Accept": f"text/event-stream; q={weight}"})
+    assert response.getheader("Content-Type") == media_type
+
+
 def test_reuse_shares_a_process_only_under_one_key(server):
     source = "calls = []\ndef handler(input):\n    calls.append(1)\n    return len(calls)"
     counts = [server.run(source, **key)["output"] for key in [{"reuse": "a"}, {"reuse": "a"}, {"reuse": "b"}, {}, {}]]

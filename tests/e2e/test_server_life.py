@@ -111,6 +111,13 @@ def test_the_start_warns_if_calls_can_rewrite_the_named_handlers(handler):
     assert any("rewrite" in line["message"] for line in server.logs())
 
 
+def test_the_start_warns_of_a_profile_for_a_handler_that_is_not_there(handler):
+    handler.write("handlers/invoice.py", "def handler(input): pass")
+    settings = "[profiles.tight]\ntimeout = '1s'\n[handlers]\ninvoice.profile = 'tight'\ninvioce.profile = 'tight'"
+    server = Server(handler, "--handlers", "handlers", settings=settings)
+    assert [line["handler"] for line in server.logs("the settings name a handler that is not there")] == ["invioce"]
+
+
 def test_a_drain_lets_calls_finish_and_takes_no_more(handler):
     release = handler.mkdir("gate") / "open"
     server = Server(handler, "--read", release.parent, settings="[serve]\ndrain_timeout = '200s'")

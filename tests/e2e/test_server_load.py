@@ -9,7 +9,7 @@ import time
 
 import pytest
 from conftest import ROOT, wait_until
-from serving import ECHO, Server, events
+from serving import ECHO, SLEEP, Server, events
 
 INVOKE = "/2015-03-31/functions/echo/invocations"
 LOUD = "def handler(input):\n    for _ in range(300): print('x' * 100_000)"
@@ -26,6 +26,16 @@ def server(make_module_handler):
 @pytest.fixture(scope="module")
 def impatient(make_module_handler):
     return Server(make_module_handler(), settings="max_log = '32MiB'\n[serve]\nclient_timeout = '1s'")
+
+
+@pytest.fixture(scope="module")
+def frugal(make_module_handler):
+    runner = make_module_handler()
+    runner.write("handlers/echo.py", ECHO)
+    runner.write("handlers/sleep.py", SLEEP)
+    server = Server(runner, "--handlers", "handlers", settings="[serve]\nmax_body = '1MiB'\nmax_total_body = '1MiB'")
+    server.wait_for_log("probed")
+    return server
 
 
 def head(server, path, length, authorization=None):
@@ -101,6 +111,30 @@ def test_bodies_whose_signature_is_unchecked_share_one_budget(server):
     for stream in unfinished:
         stream.close()
     wait_until(lambda: attempt(1 << 20) == 401)
+
+
+@pytest.mark.parametrize(
+    ("path", "headers"),
+    [
+        ("/v1/handlers/sleep", {}),
+        ("/v1/handlers/sleep", {"Accept": "text/event-stream"}),
+        (INVOKE.replace("echo", "sleep"), {}),
+        (INVOKE.replace("echo", "sleep"), {"X-Amz-Invocation-Type": "Event"}),
+    ],
+)
+def test_large_bodies_share_one_budget_until_their_calls_end(frugal, path, headers):
+    large = b"{}".rjust(700_000)
+    wait_until(lambda: frugal.request("POST", "/v1/handlers/echo", large).status == 200)
+    connection = frugal.send("POST", path, large, headers)
+    (id,) = wait_until(frugal.runs)
+    refused = frugal.request("POST", "/v1/handlers/echo", large)
+    assert (refused.status, refused.getheader("Retry-After"), refused.json["error"]["retryable"]) == (429, "1", True)
+    assert frugal.request("POST", "/v1/handlers/echo", iter([large])).status == 429
+    assert status(head(frugal, "/v1/sandbox/run", len(large))) == 503
+    assert frugal.request("POST", "/v1/handlers/echo", b"1".rjust(300_000)).json["output"] == 1
+    assert frugal.request("DELETE", f"/v1/runs/{id}").status == 204
+    wait_until(lambda: frugal.request("POST", "/v1/handlers/echo", large).status == 200)
+    connection.close()
 
 
 def test_a_slow_reader_of_logs_holds_up_no_call(server):

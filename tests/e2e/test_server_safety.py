@@ -156,6 +156,19 @@ def test_the_server_will_not_pass_its_token_on(handler, flag):
     assert (done.returncode, "HANDLER_TOKEN" in done.stderr, "the-token" in done.stderr) == (2, True, False)
 
 
+@pytest.mark.parametrize("flags", [["--inherit-env"], ["--env", "KEY"], ["--secret", "KEY"]])
+@pytest.mark.parametrize("prefix", ["", "Bearer "])
+def test_nor_under_another_name_or_within_a_value(handler, flags, prefix):
+    token = "0123456789abcdef" * 2
+    done = handler("serve", "--listen", "127.0.0.1:0", *flags, env={"HANDLER_TOKEN": token, "KEY": prefix + token})
+    assert (done.returncode, "variable KEY" in done.stderr, token in done.stderr) == (2, True, False)
+
+
+def test_a_variable_that_is_not_passed_on_may_hold_the_token(handler):
+    server = Server(handler, token="the-token", env={"AWS_SECRET_ACCESS_KEY": "the-token"})
+    assert "the-token" not in json.dumps(server.run(ENVIRONMENT)["output"])
+
+
 @pytest.mark.parametrize("sandbox", LAYERS)
 def test_a_call_cannot_read_another_calls_files(handler, sandbox):
     server = Server(handler, "--sandbox", sandbox)

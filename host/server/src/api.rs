@@ -13,8 +13,9 @@ use handler_host::{EnvCheck, Error, ErrorKind, Json, Language, Outcome, Request,
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use crate::gate::BodyShare;
 use crate::openapi::Outcomes;
-use crate::reply::{self, NOT_FOUND, invalid};
+use crate::reply::{self, NOT_FOUND, WRONG_METHOD, invalid};
 use crate::sidecar::sized;
 use crate::{Sidecar, events};
 
@@ -32,7 +33,7 @@ pub(crate) fn routes() -> Router<Arc<Sidecar>> {
 
 /// Run a handler.
 #[utoipa::path(post, path = "/v1/run", request_body = RequestBody, responses(Outcomes))]
-async fn run(State(sidecar): State<Arc<Sidecar>>, headers: HeaderMap, body: Bytes) -> Response {
+async fn run(State(sidecar): State<Arc<Sidecar>>, headers: HeaderMap, share: BodyShare, body: Bytes) -> Response {
     let catalog = sidecar.catalog.clone();
     let (id, name, mut request) = sized(body.len(), move || match RequestBody::from_bytes(body) {
         Ok(body) => (body.id.clone(), body.handler.clone(), catalog.request(body)),
@@ -43,7 +44,7 @@ async fn run(State(sidecar): State<Arc<Sidecar>>, headers: HeaderMap, body: Byte
     if let Err(error) = &mut request {
         error.type_name.take_if(|type_name| type_name == NOT_FOUND);
     }
-    answer(&sidecar, &headers, id, name, request).await
+    answer(&sidecar, &headers, share, id, name, request).await
 }
 
 /// The options of `POST /v1/run` that a query can carry.
@@ -74,6 +75,7 @@ async fn run_handler(
     name: Result<Path<String>, PathRejection>,
     options: Result<Query<RunOptions>, QueryRejection>,
     headers: HeaderMap,
+    share: BodyShare,
     input: Bytes,
 ) -> Response {
     let (name, options) = match (name, options) {
@@ -86,7 +88,7 @@ async fn run_handler(
     (body.timeout_ms, body.reuse) = (options.timeout_ms, options.reuse);
     body.handler = Some(name.clone());
     let request = named_request(&sidecar, body, input).await;
-    answer(&sidecar, &headers, options.id, Some(name), request).await
+    answer(&sidecar, &headers, share, options.id, Some(name), request).await
 }
 
 /// The request for a named handler whose input is a whole HTTP body.
@@ -101,6 +103,7 @@ pub(crate) async fn named_request(sidecar: &Sidecar, body: RequestBody, input: B
 async fn answer(
     sidecar: &Arc<Sidecar>,
     headers: &HeaderMap,
+    share: BodyShare,
     id: Option<String>,
     name: Option<String>,
     request: Result<Request, Error>,
@@ -112,7 +115,7 @@ async fn answer(
     if !events::are_wanted(headers) {
         return reply::outcome(sidecar.run("http", name, id, request).await).await;
     }
-    let tracked = sidecar.start("http", name, request);
+    let tracked = sidecar.start("http", name, request).holding(share);
     if tracked.call.was_refused() { reply::outcome(tracked.outcome().await).await } else { events::stream(tracked) }
 }
 
@@ -235,6 +238,11 @@ pub(crate) async fn live() -> Response {
 pub(crate) async fn no_such_route(State(sidecar): State<Arc<Sidecar>>, method: Method, uri: Uri) -> Response {
     let error = invalid(NOT_FOUND, format!("there is no route {method} {}", uri.path()));
     reply::refusal(&sidecar, error.with_hint("GET /openapi.json lists the routes"))
+}
+
+pub(crate) async fn wrong_method(State(sidecar): State<Arc<Sidecar>>, method: Method, uri: Uri) -> Response {
+    let error = invalid(WRONG_METHOD, format!("the route {} does not take {method}", uri.path()));
+    reply::refusal(&sidecar, error.with_hint("the Allow header lists its methods"))
 }
 
 pub(crate) fn malformed(why: impl std::fmt::Display) -> Error {

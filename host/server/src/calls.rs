@@ -7,11 +7,13 @@ use axum::http::StatusCode;
 use handler_host::{Call, Error, ErrorKind, Language, Outcome, Request, Runtime};
 
 use crate::Sidecar;
+use crate::gate::BodyShare;
 
 /// A call in flight. Dropping it cancels the call, as when its client hangs up.
 pub(crate) struct Tracked {
     pub(crate) call: Call,
     record: Record,
+    share: BodyShare,
 }
 
 struct Record {
@@ -47,7 +49,7 @@ impl Sidecar {
     pub(crate) fn start(self: &Arc<Self>, api: &'static str, handler: Option<String>, request: Request) -> Tracked {
         let language = request.language();
         let call = self.host.start(request);
-        Tracked { record: self.record(api, handler, call.id(), language), call }
+        Tracked { record: self.record(api, handler, call.id(), language), call, share: None }
     }
 
     fn record(self: &Arc<Self>, api: &'static str, handler: Option<String>, id: &str, language: Language) -> Record {
@@ -73,8 +75,13 @@ pub(crate) fn shown_id(id: &str) -> &str {
 }
 
 impl Tracked {
+    /// Keeps the request's body counted until the call has ended.
+    pub(crate) fn holding(self, share: BodyShare) -> Self {
+        Self { share, ..self }
+    }
+
     pub(crate) async fn outcome(self) -> Outcome {
-        let Self { call, mut record } = self;
+        let Self { call, mut record, share: _share } = self;
         let outcome = call.outcome().await;
         record.write(Some(&outcome));
         outcome

@@ -126,6 +126,10 @@ fn read(root: &Dir, name: &str, limit: u64) -> io::Result<Vec<u8>> {
     }
     let mut source = Vec::with_capacity(length as usize);
     file.take(limit.saturating_add(1)).read_to_end(&mut source)?;
+    // The host would blame the request, and so the caller.
+    if source.trim_ascii().is_empty() {
+        return Err(io::Error::other("it is empty"));
+    }
     Ok(source)
 }
 

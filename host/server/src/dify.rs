@@ -31,7 +31,7 @@ pub(crate) async fn gate(State(sidecar): State<Arc<Sidecar>>, request: Request, 
         return StatusCode::UNAUTHORIZED.into_response();
     }
     match gate::buffer(&sidecar, request).await {
-        Ok(request) => next.run(request).await,
+        Ok(request) => gate::pass(request, next).await,
         Err(error) => refusal(&sidecar, &error),
     }
 }

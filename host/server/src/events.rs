@@ -11,8 +11,11 @@ use crate::sidecar::sized;
 
 pub(crate) fn are_wanted(headers: &HeaderMap) -> bool {
     let ranges = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
-    let mut types = ranges.flat_map(|list| list.split(',')).filter_map(|range| range.split(';').next());
-    types.any(|media_type| media_type.trim().eq_ignore_ascii_case("text/event-stream"))
+    ranges.flat_map(|list| list.split(',')).any(|range| {
+        let mut parts = range.split(';').map(str::trim);
+        let is_refusal = |part: &str| part.strip_prefix("q=").is_some_and(|weight| weight.parse() == Ok(0.0_f32));
+        parts.next().is_some_and(|name| name.eq_ignore_ascii_case("text/event-stream")) && !parts.any(is_refusal)
+    })
 }
 
 /// The call runs in a task of its own and its logs have a limit, so a slow reader holds up nothing.

@@ -3,35 +3,45 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Extension;
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use handler_host::{Error, ErrorKind};
 use http_body_util::BodyExt;
-use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, timeout};
 
-use crate::Sidecar;
+use crate::budget::Share;
 use crate::reply::{self, TOO_LARGE, TOO_SLOW, UNAUTHORIZED, invalid};
+use crate::{Sidecar, lambda};
 
 /// The slowest that a body may arrive once `client_timeout` has passed, in bytes a second.
 const SLOWEST: u64 = 64 << 10;
-/// How much of an unverified body is outside the shared budget, so that strangers cannot lock small calls out.
-const UNCOUNTED: usize = 64 << 10;
+
+/// What a route takes if its call outlives it: the share of a large body, to keep until the call ends.
+pub(crate) type BodyShare = Option<Extension<Arc<Share>>>;
 
 /// Guards our own API, and the routes mounted beside it.
 pub(crate) async fn bearer(State(sidecar): State<Arc<Sidecar>>, request: Request, next: Next) -> Response {
     let admitted = if has_bearer(&sidecar, request.headers()) {
         buffer(&sidecar, request).await
+    } else if lambda::is_signed(request.headers()) {
+        return lambda::unknown_operation(&sidecar, StatusCode::UNAUTHORIZED, request.method(), request.uri());
     } else {
         Err(unauthorized("the token is missing or wrong").with_hint("send the header `Authorization: Bearer TOKEN`"))
     };
     match admitted {
-        Ok(request) => next.run(request).await,
+        Ok(request) => pass(request, next).await,
         Err(error) => reply::refusal(&sidecar, error),
     }
+}
+
+/// Runs the route. The body keeps its share meanwhile, though the route takes the request apart.
+pub(crate) async fn pass(request: Request, next: Next) -> Response {
+    let _share = request.extensions().get::<Arc<Share>>().cloned();
+    next.run(request).await
 }
 
 pub(crate) fn has_bearer(sidecar: &Sidecar, headers: &HeaderMap) -> bool {
@@ -50,38 +60,26 @@ pub(crate) fn unauthorized(message: impl Into<String>) -> Error {
 /// The request of a client that has shown the token, with its whole body in memory.
 pub(crate) async fn buffer(sidecar: &Sidecar, request: Request) -> Result<Request, Error> {
     let (head, body) = request.into_parts();
-    let room = body.size_hint().lower().min(sidecar.options.max_body);
-    Ok(Request::from_parts(head, read(sidecar, body, room as usize, |_| Ok(())).await?.into()))
+    let (mut share, announced) = (sidecar.admitted_bodies.empty_share(), body.size_hint().lower());
+    let bytes = read(sidecar, body, announced, &mut share).await?;
+    Ok(with_share(Request::from_parts(head, bytes.into()), share))
 }
 
-/// The body of a client whose signature covers it. Until the permit is dropped, it counts against a shared budget.
-pub(crate) async fn read_unverified(
-    sidecar: &Sidecar,
-    body: Body,
-) -> Result<(Vec<u8>, Option<SemaphorePermit<'_>>), Error> {
-    let mut held: Option<SemaphorePermit<'_>> = None;
-    let charge = |length: usize| {
-        let owed = length.saturating_sub(UNCOUNTED + held.as_ref().map_or(0, SemaphorePermit::num_permits));
-        let more = u32::try_from(owed).ok().and_then(|owed| sidecar.unverified_bytes.try_acquire_many(owed).ok());
-        let more =
-            more.ok_or_else(|| Error::new(ErrorKind::Overloaded, "too many large bodies are arriving at once"))?;
-        match &mut held {
-            Some(held) => held.merge(more),
-            None => held = Some(more),
-        }
-        Ok(())
-    };
-    let bytes = read(sidecar, body, 0, charge).await?;
-    Ok((bytes, held))
+pub(crate) fn with_share(mut request: Request, share: Share) -> Request {
+    if !share.is_empty() {
+        request.extensions_mut().insert(Arc::new(share));
+    }
+    request
 }
 
-/// Reads a body within the limits. `may_grow_to` is asked before each piece is kept.
-async fn read(
-    sidecar: &Sidecar,
-    mut body: Body,
-    room: usize,
-    mut may_grow_to: impl FnMut(usize) -> Result<(), Error>,
-) -> Result<Vec<u8>, Error> {
+/// The body of a client whose signature covers it. Only the bytes that have arrived count, as anyone can announce more.
+pub(crate) async fn read_unverified(sidecar: &Sidecar, body: Body) -> Result<(Vec<u8>, Share), Error> {
+    let mut share = sidecar.unverified_bodies.empty_share();
+    Ok((read(sidecar, body, 0, &mut share).await?, share))
+}
+
+/// Reads a body within the limits, having first made room for `room` bytes.
+async fn read(sidecar: &Sidecar, mut body: Body, room: u64, share: &mut Share) -> Result<Vec<u8>, Error> {
     let (limit, patience) = (sidecar.options.max_body, sidecar.options.client_timeout);
     let too_large = || {
         invalid(TOO_LARGE, format!("the body is past the limit of {limit} bytes"))
@@ -90,7 +88,8 @@ async fn read(
     if body.size_hint().lower() > limit {
         return Err(too_large());
     }
-    let (mut bytes, started) = (Vec::with_capacity(room), Instant::now());
+    share.cover(room)?;
+    let (mut bytes, started) = (Vec::with_capacity(room as usize), Instant::now());
     loop {
         let allowed = patience.saturating_add(Duration::from_millis(bytes.len() as u64 * 1000 / SLOWEST));
         let frame = match timeout(patience.min(allowed.saturating_sub(started.elapsed())), body.frame()).await {
@@ -105,7 +104,7 @@ async fn read(
         if (bytes.len() + data.len()) as u64 > limit {
             return Err(too_large());
         }
-        may_grow_to(bytes.len() + data.len())?;
+        share.cover((bytes.len() + data.len()) as u64)?;
         bytes.extend_from_slice(data);
     }
 }

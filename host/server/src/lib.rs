@@ -3,6 +3,7 @@
 //! An adapter only translates. It never spawns, times out or checks a grant.
 
 mod api;
+mod budget;
 mod calls;
 mod catalog;
 mod connection;

@@ -13,6 +13,7 @@ pub(crate) const NOT_FOUND: &str = "NotFound";
 pub(crate) const TOO_LARGE: &str = "TooLarge";
 pub(crate) const TOO_SLOW: &str = "TooSlow";
 pub(crate) const UNAUTHORIZED: &str = "Unauthorized";
+pub(crate) const WRONG_METHOD: &str = "WrongMethod";
 
 pub(crate) const CALL_ID: HeaderName = HeaderName::from_static("x-call-id");
 
@@ -28,6 +29,7 @@ pub(crate) fn status(error: &Error) -> StatusCode {
         (ErrorKind::InvalidRequest, Some(NOT_FOUND)) => StatusCode::NOT_FOUND,
         (ErrorKind::InvalidRequest, Some(TOO_LARGE)) => StatusCode::PAYLOAD_TOO_LARGE,
         (ErrorKind::InvalidRequest, Some(TOO_SLOW)) => StatusCode::REQUEST_TIMEOUT,
+        (ErrorKind::InvalidRequest, Some(WRONG_METHOD)) => StatusCode::METHOD_NOT_ALLOWED,
         (ErrorKind::InvalidRequest, _) => StatusCode::BAD_REQUEST,
         (ErrorKind::Denied, Some(UNAUTHORIZED)) => StatusCode::UNAUTHORIZED,
         (ErrorKind::Denied, _) => StatusCode::FORBIDDEN,

@@ -69,6 +69,7 @@ impl Server {
         let Self { sidecar, guarded } = self;
         guarded
             .fallback(api::no_such_route)
+            .method_not_allowed_fallback(api::wrong_method)
             .layer(from_fn_with_state(sidecar.clone(), gate::bearer))
             .merge(dify::routes().route_layer(from_fn_with_state(sidecar.clone(), dify::gate)))
             .merge(lambda::routes().route_layer(from_fn_with_state(sidecar.clone(), lambda::gate)))

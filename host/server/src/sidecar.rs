@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use handler_host::Host;
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::budget::Budget;
 use crate::metrics::Metrics;
 use crate::{Catalog, Token};
 
@@ -16,6 +16,8 @@ use crate::{Catalog, Token};
 pub struct Options {
     /// The largest request body, in bytes.
     pub max_body: u64,
+    /// How much the bodies of all requests in flight may add up to, in bytes. One of `max_body` always fits.
+    pub max_total_body: u64,
     /// How many connections may be open. Further ones wait to be accepted.
     pub max_connections: usize,
     /// How long a client may take over its headers, or stall while it sends or reads a body.
@@ -31,6 +33,7 @@ impl Default for Options {
         Self {
             // The default input limit, in base64, and the default source limit.
             max_body: 96 << 20,
+            max_total_body: 1 << 30,
             max_connections: 4096,
             client_timeout: Duration::from_secs(30),
             drain_timeout: Duration::from_secs(20),
@@ -52,22 +55,24 @@ pub struct Sidecar {
     pub(crate) metrics: Metrics,
     /// Connections, and calls that outlive their request. The drain waits for them.
     pub(crate) tasks: TaskTracker,
-    /// The bytes that may be held, in all, for bodies whose signature is not checked yet.
-    pub(crate) unverified_bytes: Semaphore,
+    /// For the bodies of clients that have shown the token, until their calls end.
+    pub(crate) admitted_bodies: Budget,
+    /// For bodies whose signature is not checked yet. Apart, so that strangers cannot use up the other.
+    pub(crate) unverified_bodies: Budget,
 }
 
 impl Sidecar {
     pub(crate) fn new(host: Host, catalog: Catalog, token: Token, options: Options) -> Arc<Self> {
-        let budget = usize::try_from(options.max_body.saturating_mul(2)).unwrap_or(usize::MAX);
         Arc::new(Self {
             host,
             catalog,
             draining: CancellationToken::new(),
             token,
+            admitted_bodies: Budget::new(options.max_total_body.max(options.max_body)),
+            unverified_bodies: Budget::new(options.max_body.saturating_mul(2)),
             options,
             metrics: Metrics::new(),
             tasks: TaskTracker::new(),
-            unverified_bytes: Semaphore::new(budget.min(Semaphore::MAX_PERMITS)),
         })
     }
 }

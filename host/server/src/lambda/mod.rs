@@ -9,7 +9,7 @@ use axum::Router;
 use axum::body::Bytes;
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, Request, State};
-use axum::http::{HeaderMap, HeaderName, StatusCode};
+use axum::http::{HeaderMap, HeaderName, Method, StatusCode, Uri};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -19,7 +19,9 @@ use serde_json::json;
 
 use self::functions::{Qualified, VERSION};
 use self::signature::Claim;
+pub(crate) use self::signature::is_signed;
 use crate::api::{malformed, named_request};
+use crate::gate::BodyShare;
 use crate::reply::{self, with_header};
 use crate::sidecar::sized;
 use crate::{Sidecar, gate};
@@ -35,14 +37,28 @@ const REQUEST_ID: HeaderName = HeaderName::from_static("x-amzn-requestid");
 
 pub(crate) fn routes() -> Router<Arc<Sidecar>> {
     // Some releases of n8n put a second slash between the endpoint and the path.
-    ["/2015-03-31/functions", "//2015-03-31/functions"].into_iter().fold(Router::new(), |router, root| {
+    let routes = ["/2015-03-31/functions", "//2015-03-31/functions"].into_iter().fold(Router::new(), |router, root| {
         router
             .route(root, get(functions::list))
             .route(&format!("{root}/"), get(functions::list))
             .route(&format!("{root}/{{name}}"), get(functions::get))
             .route(&format!("{root}/{{name}}/configuration"), get(functions::get_configuration))
             .route(&format!("{root}/{{name}}/invocations"), post(invoke))
-    })
+    });
+    routes.method_not_allowed_fallback(wrong_method)
+}
+
+async fn wrong_method(State(sidecar): State<Arc<Sidecar>>, method: Method, uri: Uri) -> Response {
+    unknown_operation(&sidecar, StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
+}
+
+/// In words that an AWS SDK shows. A bare status would send its user looking for a fault in the key.
+pub(crate) fn unknown_operation(sidecar: &Sidecar, status: StatusCode, method: &Method, uri: &Uri) -> Response {
+    sidecar.record_refusal(API, status, None);
+    let known = "Invoke, ListFunctions, GetFunction and GetFunctionConfiguration";
+    let message = format!("{method} {} is none of the AWS operations that this server has: {known}", uri.path());
+    let body = json!({"Type": "User", "message": message});
+    with_header(reply::json(status, &body), ERROR_TYPE, "UnknownOperationException")
 }
 
 pub(crate) async fn gate(State(sidecar): State<Arc<Sidecar>>, request: Request, next: Next) -> Response {
@@ -52,7 +68,7 @@ pub(crate) async fn gate(State(sidecar): State<Arc<Sidecar>>, request: Request, 
         check_signature(&sidecar, request).await
     };
     match admitted {
-        Ok(request) => next.run(request).await,
+        Ok(request) => gate::pass(request, next).await,
         Err(error) => refusal(&sidecar, &error),
     }
 }
@@ -62,7 +78,12 @@ async fn check_signature(sidecar: &Sidecar, request: Request) -> Result<Request,
     let claim = Claim::from_headers(&head.headers)?;
     let (body, _counted) = gate::read_unverified(sidecar, body).await?;
     let token = sidecar.token.clone();
-    sized(body.len(), move || claim.verify(&head, &body, &token).map(|()| Request::from_parts(head, body.into()))).await
+    let length = body.len();
+    let verify = move || claim.verify(&head, &body, &token).map(|()| Request::from_parts(head, body.into()));
+    let request = sized(length, verify).await?;
+    let mut share = sidecar.admitted_bodies.empty_share();
+    share.cover(length as u64)?;
+    Ok(gate::with_share(request, share))
 }
 
 enum Invocation {
@@ -87,6 +108,7 @@ async fn invoke(
     function: Result<Path<String>, PathRejection>,
     query: Result<Query<Qualified>, QueryRejection>,
     headers: HeaderMap,
+    share: BodyShare,
     event: Bytes,
 ) -> Response {
     let translated = async {
@@ -103,7 +125,7 @@ async fn invoke(
         Invocation::DryRun => return StatusCode::NO_CONTENT.into_response(),
         Invocation::RequestResponse => sidecar.run(API, Some(name), None, request).await,
         Invocation::Event => {
-            let tracked = sidecar.start(API, Some(name), request);
+            let tracked = sidecar.start(API, Some(name), request).holding(share);
             if !tracked.call.was_refused() {
                 let accepted = with_header(StatusCode::ACCEPTED.into_response(), REQUEST_ID, tracked.call.id());
                 sidecar.tasks.spawn(tracked.outcome());

@@ -16,6 +16,13 @@ use crate::gate::unauthorized;
 /// How far a signature's time may be from ours, and so how long a captured request can be replayed.
 const SKEW: Duration = Duration::from_secs(5 * 60);
 
+const SCHEME: &str = "AWS4-HMAC-SHA256 ";
+
+/// Whether a request claims a signature, right or wrong.
+pub(crate) fn is_signed(headers: &HeaderMap) -> bool {
+    headers.get(header::AUTHORIZATION).is_some_and(|value| value.as_bytes().starts_with(SCHEME.as_bytes()))
+}
+
 /// What a request's headers say about its signature.
 pub(super) struct Claim {
     region: String,
@@ -43,7 +50,7 @@ impl Claim {
     }
 
     fn parse(headers: &HeaderMap) -> Option<Self> {
-        let fields = headers.get(header::AUTHORIZATION)?.to_str().ok()?.strip_prefix("AWS4-HMAC-SHA256 ")?;
+        let fields = headers.get(header::AUTHORIZATION)?.to_str().ok()?.strip_prefix(SCHEME)?;
         let field = |name| fields.split(',').find_map(|field| field.trim().strip_prefix(name));
         let scope: Vec<_> = field("Credential=")?.rsplitn(5, '/').collect();
         let ["aws4_request", service, region, _date, _key_id] = scope[..] else { return None };

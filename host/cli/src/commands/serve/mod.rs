@@ -4,6 +4,7 @@ pub(super) mod init;
 pub(super) mod logging;
 pub(crate) mod settings;
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -62,6 +63,7 @@ async fn serve(settings: &Settings) -> Result<(), Error> {
     let mut signals = Signals::catch()?;
     let policy = settings.policy(Limits::default())?;
     let (options, catalog, given) = (own.options(&policy), catalog(settings, &policy)?, Token::from_env()?);
+    warn_of_idle_profiles(settings, &catalog)?;
     let host = host(settings, policy);
     let sessions = super::session::settings::sessions_builder(settings, host.clone())?.build();
 
@@ -111,6 +113,15 @@ pub(super) fn catalog(settings: &Settings, policy: &Policy) -> Result<Catalog, E
     catalog.with_folder(folder)
 }
 
+/// A misspelt name would leave the real handler under the server's policy, which may be the wider one.
+fn warn_of_idle_profiles(settings: &Settings, catalog: &Catalog) -> Result<(), Error> {
+    let found = catalog.list()?;
+    for name in settings.sections.handlers.keys().filter(|name| found.iter().all(|(stem, _)| stem != *name)) {
+        tracing::warn!(handler = name, "the settings name a handler that is not there");
+    }
+    Ok(())
+}
+
 /// Records the address in the data folder. With a token from the operator, the server can do without that.
 fn claim(data: Option<&Path>, address: &Address, given: Option<Token>) -> Result<(Option<StateFile>, Token), Error> {
     let data = data.ok_or_else(|| Error::new(ErrorKind::Unavailable, "there is no data folder, as HOME is not set"));
@@ -127,11 +138,23 @@ fn claim(data: Option<&Path>, address: &Address, given: Option<Token>) -> Result
 
 /// A handler that had the token could run calls under any profile.
 fn refuse_to_pass_on(token: &Token, policy: &Policy) -> Result<(), Error> {
+    // A short token could turn up in any value by chance.
+    const DISTINCTIVE: usize = 16;
+    let token = token.expose();
+    let holds = |value: &str| value.trim() == token || (token.len() >= DISTINCTIVE && value.contains(token));
+    let refusal = |name: &str| invalid(format!("the variable {name} would give handlers the server's token"));
     let plain = policy.env.iter().map(|(name, value)| (name, value.as_str()));
-    let mut variables = plain.chain(policy.secrets.iter().map(|(name, value)| (name, Secret::expose(value))));
-    match variables.find(|(_, value)| value.trim() == token.expose()) {
-        Some((name, _)) => Err(invalid(format!("the variable {name} would give handlers the server's token"))
-            .with_hint("leave it out of --env and --secret")),
+    let mut named = plain.chain(policy.secrets.iter().map(|(name, value)| (name, Secret::expose(value))));
+    if let Some((name, _)) = named.find(|(_, value)| holds(value)) {
+        return Err(refusal(name).with_hint("leave it out of --env and --secret"));
+    }
+    // Clients keep the token under other names, such as AWS_SECRET_ACCESS_KEY.
+    let is_passed = |name: &OsStr| policy.inherit_env && !name.as_encoded_bytes().starts_with(b"HANDLER_");
+    let mut inherited = std::env::vars_os().filter(|(name, _)| is_passed(name));
+    match inherited.find(|(_, value)| holds(&value.to_string_lossy())) {
+        Some((name, _)) => {
+            Err(refusal(&name.to_string_lossy()).with_hint("unset it for the server, or do without --inherit-env"))
+        }
         None => Ok(()),
     }
 }

@@ -22,6 +22,8 @@ section! {
         allow_reuse: Option<bool>,
         /// The largest request body. Default: 96MiB, or 1.5 times `max_input` if that is more.
         max_body: Option<Size>,
+        /// How much the bodies of all requests in flight may add up to; at least `max_body`. Default: 1GiB.
+        max_total_body: Option<Size>,
         /// How many connections may be open; further ones wait. Default: 4096.
         max_connections: Option<NonZeroUsize>,
         /// How long a client may idle, take over its headers, or stall in a body. Default: 30s.
@@ -54,6 +56,7 @@ impl ServeSettings {
         let fits_input = usual.max_body.max(policy.limits.max_input / 2 * 3);
         Options {
             max_body: self.max_body.map_or(fits_input, |Size(bytes)| bytes),
+            max_total_body: self.max_total_body.map_or(usual.max_total_body, |Size(bytes)| bytes),
             max_connections: self.max_connections.map_or(usual.max_connections, NonZeroUsize::get),
             client_timeout: self.client_timeout.unwrap_or(usual.client_timeout),
             drain_timeout: self.drain_timeout.unwrap_or(usual.drain_timeout),
