@@ -167,7 +167,7 @@ impl Host {
         self.0.settings.refusal.as_ref().map_or(Ok(()), |reason| Err(Error::denied(reason)))
     }
 
-    fn job(&self, request: Request, streamed: bool) -> Job {
+    pub(crate) fn job(&self, request: Request, streamed: bool) -> Job {
         let policy = request.policy.clone().unwrap_or_else(|| self.0.settings.policy.clone());
         let live = match (streamed, request.whole_logs) {
             (false, _) => Live::Nothing,

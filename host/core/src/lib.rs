@@ -22,6 +22,8 @@ mod file_type;
 mod files;
 mod frame;
 mod functions;
+#[cfg(test)]
+mod fuzz;
 mod granted;
 mod hints;
 mod host;

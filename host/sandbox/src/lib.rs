@@ -8,6 +8,8 @@
 mod broker;
 mod error;
 mod filter;
+#[cfg(test)]
+mod fuzz;
 mod layout;
 mod paths;
 mod plan;

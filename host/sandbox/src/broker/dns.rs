@@ -34,7 +34,9 @@ fn reply(query: &[u8], resolve: impl FnOnce(&str) -> Vec<IpAddr>) -> Option<Vec<
     let (mut rest, mut labels) = (query.get(HEADER..query.len().min(HEADER + 259))?, Vec::new());
     let question = rest;
     while let length @ 1.. = *rest.split_off_first()? {
-        labels.push(String::from_utf8_lossy(rest.split_off(..usize::from(length))?).to_ascii_lowercase());
+        // A greater length would be a pointer, and a dot within a label would make this another name.
+        let label = rest.split_off(..usize::from(length)).filter(|label| length <= 63 && !label.contains(&b'.'))?;
+        labels.push(String::from_utf8_lossy(label).to_ascii_lowercase());
     }
     let kind = u16::from_be_bytes(*rest.split_off(..4)?.first_chunk()?);
     let is_address = matches!(kind, TYPE_A | TYPE_AAAA);
@@ -72,6 +74,41 @@ mod tests {
         let answer = answer.unwrap();
         assert_eq!(answer[..8], *b"\x12\x34\x81\x80\x00\x01\x00\x01");
         assert!(answer.ends_with(&[0, 4, 127, 0, 0, 9]));
+    }
+
+    #[test]
+    fn fuzzed_queries_get_a_well_formed_reply_or_none() {
+        let addresses = [[IpAddr::from([192, 0, 2, 1]); 40], [IpAddr::from([1; 16]); 40]].concat();
+        crate::fuzz::fuzz(&[QUERY], &["\x01a", "\x3f", "\x40", "\0\0\x1c\0\x01", "."], |query| {
+            let mut asked = None;
+            let answer = reply(query, |name| {
+                asked = Some(name.to_owned());
+                addresses.clone()
+            });
+            let Some(answer) = answer else { return false };
+            let (mut end, mut labels) = (HEADER, 0);
+            while answer[end] != 0 {
+                assert!(answer[end] <= 63, "a resolver would read this length as a pointer");
+                (end, labels) = (end + 1 + usize::from(answer[end]), labels + 1);
+            }
+            assert!(asked.is_none_or(|name| name.split('.').count() == labels.max(1)), "another name was looked up");
+            end += 5;
+            assert!(answer[..2] == query[..2] && answer[HEADER..end] == query[HEADER..end]);
+            for _ in 0..answer[7] {
+                end += 12 + usize::from(answer[end + 11]);
+            }
+            assert_eq!(end, answer.len());
+            true
+        });
+    }
+
+    #[test]
+    fn a_label_that_is_too_long_or_holds_a_dot_gets_no_reply() {
+        let is_answered = |label: &[u8]| {
+            let query = [&QUERY[..HEADER], &[label.len() as u8], label, b"\0\0\x01\0\x01"].concat();
+            reply(&query, |_| Vec::new()).is_some()
+        };
+        assert!(is_answered(&[b'a'; 63]) && !is_answered(&[b'a'; 64]) && !is_answered(b"api.test"));
     }
 
     #[test]

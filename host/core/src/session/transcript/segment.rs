@@ -31,12 +31,10 @@ impl Header {
     fn decode(bytes: &[u8]) -> Option<Self> {
         let mut fields = str::from_utf8(bytes).ok()?.strip_prefix(FORMAT)?.strip_prefix(' ')?.split_whitespace();
         let mut field = |name| u64::from_str_radix(fields.next()?.strip_prefix(name)?, 16).ok();
-        Some(Self {
-            id: field("id=")?,
-            start: field("start=")?,
-            whole_from: field("whole=")?,
-            first_line: field("line=")?,
-        })
+        let (id, start, whole_from, first_line) = (field("id=")?, field("start=")?, field("whole=")?, field("line=")?);
+        // No real count comes near this, so larger ones are damage, and sums of smaller ones cannot overflow.
+        let is_sound = [whole_from, whole_from.wrapping_sub(start), first_line].iter().all(|count| *count < 1 << 63);
+        is_sound.then_some(Self { id, start, whole_from, first_line })
     }
 }
 
@@ -136,11 +134,12 @@ impl Segment {
     /// The first bytes at or after `offset`, if this file has any.
     pub(super) fn read(&self, offset: u64, limit: usize) -> io::Result<Option<(u64, Vec<u8>)>> {
         let offset = offset.max(self.header.whole_from);
-        if offset >= self.end() {
+        let position = offset.wrapping_sub(self.header.start);
+        if offset >= self.end() || position >= self.log.len {
             return Ok(None);
         }
-        let mut bytes = vec![0; (self.end() - offset).min(limit as u64) as usize];
-        self.log.read(&mut bytes, offset.wrapping_sub(self.header.start))?;
+        let mut bytes = vec![0; (self.log.len - position).min(limit as u64) as usize];
+        self.log.read(&mut bytes, position)?;
         Ok(Some((offset, bytes)))
     }
 
