@@ -211,12 +211,12 @@ pub(crate) fn open(root: &Dir, name: &Path) -> io::Result<cap_std::fs::File> {
 
 /// Describes the first `length` bytes of a file.
 pub(crate) fn describe(root: &Dir, name: &Path, length: u64) -> io::Result<OutputFile> {
-    let mut kind = None;
-    let (sha256, size) = digest(&mut open(root, name)?.take(length), |bytes| {
-        kind.get_or_insert_with(|| file_type::identify(name, bytes));
+    let (file, mut kind) = (open(root, name)?.into_std(), None);
+    let (sha256, size) = digest(&mut (&file).take(length), |bytes| {
+        kind.get_or_insert_with(|| file_type::identify(name, bytes, &file));
         Ok(())
     })?;
-    let (mime, text) = kind.unwrap_or_else(|| file_type::identify(name, &[]));
+    let (mime, text) = kind.unwrap_or_else(|| file_type::identify(name, &[], &file));
     Ok(OutputFile { path: name.to_string_lossy().into_owned(), size, sha256, mime: mime.into(), text, data: None })
 }
 

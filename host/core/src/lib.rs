@@ -41,6 +41,7 @@ mod process;
 mod request;
 pub mod session;
 mod wasi;
+pub mod workspace;
 
 pub use admission::{Load, RunningCall};
 pub use body::RequestBody;

@@ -33,7 +33,7 @@ use crate::{Error, ErrorKind, Language, Policy, Protection, SandboxMode};
 const GRACE: Duration = Duration::from_millis(4500);
 
 /// What terminal programs and compilers read, beyond what every call may.
-const SYSTEM_FILES: [&str; 7] = [
+pub(crate) const SYSTEM_FILES: [&str; 7] = [
     "/etc/terminfo",
     "/etc/inputrc",
     "/etc/gitconfig",

@@ -18,7 +18,7 @@ mod calls;
 mod drive;
 mod events;
 mod foreground;
-mod local;
+pub(crate) mod local;
 mod manager;
 mod ordering;
 mod protocol;
@@ -29,7 +29,7 @@ mod run;
 mod ssh;
 mod stream;
 mod text;
-mod toolchains;
+pub(crate) mod toolchains;
 mod transcript;
 mod wait;
 

@@ -45,11 +45,11 @@ const VARIABLES: &[&str] = &[
     "GOROOT",
 ];
 
-pub(super) struct Toolchains {
-    pub(super) read: BTreeSet<PathBuf>,
-    pub(super) env: BTreeMap<OsString, OsString>,
+pub(crate) struct Toolchains {
+    pub(crate) read: BTreeSet<PathBuf>,
+    pub(crate) env: BTreeMap<OsString, OsString>,
     /// Cargo's downloaded crates.
-    pub(super) crates: Option<PathBuf>,
+    pub(crate) crates: Option<PathBuf>,
 }
 
 #[derive(Default)]
@@ -65,7 +65,7 @@ struct Search {
 impl Toolchains {
     /// Looks through this process's `PATH`. Nothing that holds or lies within a `private` path is granted, nor
     /// anything reached through a `writable` folder, where an earlier session may have planted a link.
-    pub(super) fn find(private: Vec<PathBuf>, writable: Vec<PathBuf>) -> Self {
+    pub(crate) fn find(private: Vec<PathBuf>, writable: Vec<PathBuf>) -> Self {
         let home = folder_in("HOME");
         let real_home = home.as_ref().and_then(|home| home.canonicalize().ok());
         let (mut found, mut crates) = (Search { home: real_home, private, writable, ..Search::default() }, None);
@@ -164,17 +164,19 @@ fn folder_in(variable: &str) -> Option<PathBuf> {
     std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
 }
 
-pub(super) fn path_folders() -> Vec<PathBuf> {
+pub(crate) fn path_folders() -> Vec<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
     std::env::split_paths(&path).filter(|folder| folder.is_absolute()).collect()
 }
 
 /// A git settings file with the operator's name and address, and none of their other settings.
-pub(super) async fn git_identity() -> Option<String> {
+pub(crate) async fn git_identity() -> Option<String> {
     let mut git = tokio::process::Command::new("git");
     git.args(["config", "--null", "--get-regexp", r"^(user\.(name|email)|init\.defaultbranch)$"]);
     // From a neutral folder, so that no repository's settings are read.
     git.current_dir("/").env_remove("GIT_DIR").stdin(std::process::Stdio::null()).kill_on_drop(true);
+    // This git is not confined, and the operator's PATH may lead into a folder that scripts can write to.
+    git.env("PATH", "/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin");
     let output = tokio::time::timeout(std::time::Duration::from_secs(10), git.output()).await.ok()?.ok()?;
     // This file takes the place of the system's.
     let mut settings = "[include]\n\tpath = /etc/gitconfig\n".to_owned();

@@ -1,0 +1,130 @@
+//! Works out what a script's process is: its sandbox, its program and its environment.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use super::{Script, ScriptLanguage, Workspace};
+use crate::process::{Enclosure, Needs, blocking, on_path};
+use crate::session::toolchains::{self, Toolchains};
+use crate::{Error, Language, Policy, Runtime, SandboxMode};
+
+pub(super) struct Launch {
+    pub(super) enclosure: Enclosure,
+    pub(super) argv: Vec<OsString>,
+    pub(super) env: BTreeMap<OsString, OsString>,
+    pub(super) stdin: Option<OwnedFd>,
+}
+
+impl Launch {
+    /// `saved` is the script's file in the records, unless that is absent or masked.
+    pub(super) async fn prepare(
+        workspace: &Workspace,
+        script: &mut Script,
+        saved: Option<&Path>,
+    ) -> Result<Self, Error> {
+        if workspace.policy.runtime == Runtime::Wasi {
+            return Err(Error::denied("scripts run only in the process runtime, and the policy names wasi")
+                .with_hint("use --runtime process"));
+        }
+        match &script.runner {
+            Some(runner) => Self::for_runner(workspace, script, runner).await,
+            None => Self::for_interpreter(workspace, script, saved).await,
+        }
+    }
+
+    async fn for_runner(workspace: &Workspace, script: &Script, runner: &Path) -> Result<Self, Error> {
+        let is_bare = !runner.as_os_str().as_encoded_bytes().contains(&b'/');
+        let found = if is_bare { on_path(runner) } else { std::path::absolute(runner).ok() };
+        let runs =
+            |path: &PathBuf| path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
+        let program = found.filter(runs).ok_or_else(|| {
+            Error::unavailable(format!("the runner {} is not an executable file", runner.display()))
+                .with_hint("a runner is one program, which takes no arguments")
+        })?;
+        let policy = Policy { sandbox: SandboxMode::Off, inherit_env: true, ..Policy::clone(&workspace.policy) };
+        let enclosure = Enclosure::open(&workspace.host, &policy, Needs::default()).await?;
+        let mut env = enclosure.environment(None);
+        env.insert("HANDLER_SCRIPT_LANG".into(), script.language.as_str().into());
+        let stdin = in_memory(&script.text).map_err(|why| Error::internal(format!("cannot hold the script: {why}")))?;
+        Ok(Self { enclosure, argv: vec![program.into()], env, stdin: Some(stdin) })
+    }
+
+    async fn for_interpreter(workspace: &Workspace, script: &mut Script, saved: Option<&Path>) -> Result<Self, Error> {
+        let (host, policy) = (&workspace.host, &*workspace.policy);
+        let private = host.0.settings.private_paths();
+        let writable = policy.grants.write.iter().chain([&workspace.root]);
+        let writable = writable.filter_map(|folder| folder.canonicalize().ok()).collect();
+        // Only a script with a home of its own needs to be told who commits.
+        let own_home = !(policy.inherit_env && policy.sandbox == SandboxMode::Off);
+        let (tools, python, node, identity) = tokio::join!(
+            blocking(move || Ok(Toolchains::find(private, writable))),
+            host.0.process.interpreter(Language::Python),
+            host.0.process.interpreter(Language::Node),
+            async { if own_home { toolchains::git_identity().await } else { None } },
+        );
+        let program = match script.language {
+            ScriptLanguage::Shell => on_path("bash").unwrap_or_else(|| "/bin/sh".into()),
+            ScriptLanguage::Python => python.clone()?.program.clone(),
+            ScriptLanguage::Node => node.clone()?.program.clone(),
+        };
+
+        let Toolchains { read, env: mut ours, .. } = tools?;
+        let mut needs = Needs { readable: read.into_iter().collect(), ..Needs::default() };
+        needs.readable.extend(crate::session::local::SYSTEM_FILES.map(PathBuf::from));
+        let mut path = toolchains::path_folders();
+        // Any script may start either interpreter. One that is missing is no obstacle until then.
+        for (interpreter, chosen) in [(node, &host.0.settings.node), (python, &host.0.settings.python)] {
+            let Ok(interpreter) = interpreter else { continue };
+            needs.readable.extend(interpreter.readable.iter().cloned());
+            ours.extend(interpreter.env.iter().map(|(name, value)| (name.into(), value.into())));
+            path.splice(..0, chosen.as_ref().and(interpreter.program.parent()).map(Path::to_owned));
+        }
+        ours.extend(std::env::join_paths(path).map(|path| ("PATH".into(), path)));
+        // What was printed must be there at a timeout.
+        ours.insert("PYTHONUNBUFFERED".into(), "1".into());
+
+        let name = format!("script.{}", script.extension());
+        match saved {
+            Some(file) => needs.readable.extend(file.parent().map(Path::to_owned)),
+            None => needs.support_files.push((name.clone(), script.text.clone().into())),
+        }
+        needs.support_files.extend(identity.iter().map(|text| ("gitconfig".into(), text.clone().into())));
+        let enclosure = Enclosure::open(host, policy, needs).await?;
+        ours.extend(identity.map(|_| ("GIT_CONFIG_SYSTEM".into(), enclosure.support_dir().join("gitconfig").into())));
+
+        let mut env = enclosure.environment(None);
+        let is_given = |name: &OsString| policy.variables().any(|(given, _)| name == given);
+        if own_home {
+            // Inherited, these would name folders that the script cannot write to.
+            env.retain(|name, _| is_given(name) || !["HOME", "TMPDIR", "CARGO_HOME"].iter().any(|own| name == own));
+        }
+        env.extend(ours.into_iter().filter(|(name, _)| !is_given(name)));
+        // The script's file is elsewhere, but it should find the workspace's modules.
+        match script.language {
+            ScriptLanguage::Shell => {}
+            ScriptLanguage::Python => search_too(&mut env, "PYTHONPATH", &workspace.root),
+            ScriptLanguage::Node => search_too(&mut env, "NODE_PATH", &workspace.root.join("node_modules")),
+        }
+        let file = saved.map_or_else(|| enclosure.support_dir().join(name), Path::to_owned);
+        Ok(Self { enclosure, argv: vec![program.into(), file.into()], env, stdin: script.stdin.take() })
+    }
+}
+
+/// Adds a folder to the end of a search path, unless its name holds the separator.
+fn search_too(env: &mut BTreeMap<OsString, OsString>, variable: &str, folder: &Path) {
+    let known = env.get(&OsString::from(variable)).into_iter().flat_map(std::env::split_paths);
+    let joined = std::env::join_paths(known.chain([folder.to_owned()]));
+    env.extend(joined.map(|path| (variable.into(), path)));
+}
+
+fn in_memory(text: &str) -> io::Result<OwnedFd> {
+    let mut file = File::from(rustix::fs::memfd_create("script", rustix::fs::MemfdFlags::CLOEXEC)?);
+    file.write_all(text.as_bytes())?;
+    io::Seek::rewind(&mut file)?;
+    Ok(file.into())
+}

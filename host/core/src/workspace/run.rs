@@ -1,0 +1,273 @@
+//! A script's life: saved, running, and reported.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use tokio::task::JoinHandle;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::audit::{self, Record};
+use super::changes::Snapshot;
+use super::launch::Launch;
+use super::{Script, ScriptLanguage, Workspace};
+use crate::logs::{Live, Logs};
+use crate::mask::Masker;
+use crate::process::{Exit, blocking};
+use crate::{Error, ErrorKind, LogChunk, LogStream, Outcome, Protection, Runtime};
+
+/// How long a runner has to take its own sandbox down.
+const RUNNER_GRACE: Duration = Duration::from_secs(2);
+/// More than a pipe can hold, so that the last read ends even if a writer has escaped.
+const LAST_READ: usize = 2 << 20;
+
+/// How a script ended. Secrets are masked throughout, and all of its text is untrusted.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The script's id in the audit log.
+    pub id: String,
+    /// The script's exit code (128 + a signal), or none if the host ended it.
+    pub exit_code: Option<i32>,
+    /// Why the host ended it: a timeout, a cancel or a limit.
+    pub error: Option<Error>,
+    /// What it printed. Bytes that are not UTF-8 become U+FFFD.
+    pub stdout: String,
+    /// What it printed to its standard error.
+    pub stderr: String,
+    /// Whether the middle of a log was left out.
+    pub truncated: bool,
+    /// The workspace's regular files that were created or changed while it ran, by name.
+    pub changed: Vec<String>,
+    /// Whether a part of the workspace was unreadable or too large to compare.
+    pub changed_incomplete: bool,
+    /// How long it ran.
+    pub wall_ms: f64,
+    /// The protections that were really in force.
+    pub protections: Vec<Protection>,
+    /// The hosts that it tried to reach and that its host grants did not cover.
+    pub refused_hosts: Vec<String>,
+    /// The folder with the script, its output and its exit code, if the policy said to keep them.
+    pub kept: Option<PathBuf>,
+    /// Why its ending could not be recorded, if it could not.
+    pub audit_error: Option<String>,
+}
+
+/// A script that is on record and has not run. Dropping it records it as cancelled.
+#[must_use]
+pub struct Saved {
+    workspace: Workspace,
+    id: String,
+    script: Script,
+    record: Option<Record>,
+}
+
+/// A started script. Dropping it kills the script.
+#[must_use = "dropping a running script kills it"]
+pub struct Running {
+    logs: Logs,
+    cancel: CancellationToken,
+    task: JoinHandle<Result<Report, Error>>,
+    _cancel_on_drop: DropGuard,
+}
+
+impl Workspace {
+    /// Puts a script on record, for a caller who asks for approval or wants live output. It fails if the script is
+    /// empty, the settings refuse execution, or the record cannot be written.
+    pub async fn save(&self, script: Script) -> Result<Saved, Error> {
+        self.host.check_execution()?;
+        script.validate(&self.policy.limits)?;
+        let (workspace, id) = (self.clone(), audit::new_id());
+        blocking(move || {
+            let begin = |records: &Path| Record::begin(&workspace, records, &id, &script);
+            let record = workspace.records.as_deref().map(begin).transpose()?;
+            Ok(Saved { workspace, id, script, record })
+        })
+        .await
+    }
+}
+
+impl Saved {
+    /// The script's language.
+    pub fn language(&self) -> ScriptLanguage {
+        self.script.language
+    }
+
+    /// The text that will run, with any secret in it.
+    pub fn text(&self) -> &str {
+        &self.script.text
+    }
+
+    /// Starts it on the current tokio runtime.
+    pub fn start(mut self) -> Running {
+        let logs = Logs::new(&self.workspace.policy, if self.script.whole_logs { Live::Whole } else { Live::Kept });
+        let (cancel, tasks) = (self.workspace.stopping.child_token(), self.workspace.tasks.clone());
+        let (their_logs, their_cancel) = (logs.clone(), cancel.clone());
+        let task = tasks.spawn(async move {
+            let result = self.execute(&their_logs, &their_cancel).await;
+            their_logs.close();
+            self.finish(result).await
+        });
+        Running { logs, _cancel_on_drop: cancel.clone().drop_guard(), cancel, task }
+    }
+
+    /// Records an ending that came about elsewhere, such as a refusal or a run in another process, and gives it back.
+    pub async fn finish(self, mut result: Result<Report, Error>) -> Result<Report, Error> {
+        let masker = Masker::new(&self.workspace.policy);
+        match &mut result {
+            Ok(report) => {
+                report.id = self.id;
+                report.error.iter_mut().for_each(|error| masker.mask_error(error));
+                report.changed.iter_mut().chain(&mut report.refused_hosts).for_each(|name| *name = masker.mask(name));
+            }
+            Err(error) => masker.mask_error(error),
+        }
+        let Some(mut record) = self.record else { return result };
+        blocking(move || {
+            let ended = record.end(&result);
+            result.map(|report| match ended {
+                Ok(kept) => Report { kept, ..report },
+                Err(why) => Report { audit_error: Some(why.to_string()), ..report },
+            })
+        })
+        .await
+    }
+
+    async fn execute(&mut self, logs: &Logs, cancel: &CancellationToken) -> Result<Report, Error> {
+        let (workspace, script) = (&self.workspace, &mut self.script);
+        let usual = workspace.policy.limits.timeout;
+        let limit = script.timeout.map_or(usual, |asked| asked.min(workspace.max_timeout.max(usual)));
+        let callers_deadline = script.deadline;
+        let time_left = || callers_deadline.map_or(limit, |at| at.saturating_duration_since(Instant::now()).min(limit));
+
+        let saved = self.record.as_ref().filter(|record| !record.masked).map(|record| record.path.as_path());
+        let prepare = async {
+            let slot = tokio::time::timeout(time_left(), workspace.slots.acquire()).await;
+            let slot = slot
+                .map_err(|_| Error::new(ErrorKind::Overloaded, "other scripts held every slot until the deadline"))?;
+            let launch = Launch::prepare(workspace, script, saved).await?;
+            let root = script.list_changes.then(|| workspace.folder()).transpose()?;
+            let before = blocking(move || Ok(root.map(|root| (Snapshot::take(&root), root)))).await?;
+            Ok::<_, Error>((slot, launch, before))
+        };
+        let (_slot, launch, before) = cancel.run_until_cancelled(prepare).await.ok_or_else(cancelled)??;
+
+        let mut report = supervise(launch, script, time_left(), logs, cancel).await?;
+        if let Some((before, root)) = before {
+            let (changed, complete) = blocking(move || Ok(before.changes(&root))).await.unwrap_or_default();
+            (report.changed, report.changed_incomplete) = (changed, !complete);
+        }
+        Ok(report)
+    }
+}
+
+fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the script was cancelled")
+}
+
+fn timed_out(limit: Duration) -> Error {
+    let limit = humantime::format_duration(Duration::from_millis(limit.as_millis() as u64));
+    Error::new(ErrorKind::Timeout, format!("the script timed out after {limit}"))
+}
+
+async fn supervise(
+    launch: Launch,
+    script: &Script,
+    limit: Duration,
+    logs: &Logs,
+    cancel: &CancellationToken,
+) -> Result<Report, Error> {
+    if limit.is_zero() {
+        return Err(Error::new(ErrorKind::Timeout, "the deadline passed before the script could start"));
+    }
+    let Launch { enclosure, argv, env, stdin } = launch;
+    let ((their_stdout, mut stdout), (their_stderr, mut stderr)) = (output_pipe()?, output_pipe()?);
+    let errors = if script.merge_output { &their_stdout } else { &their_stderr };
+    let fds = [stdin.as_ref().map(AsFd::as_fd), Some(their_stdout.as_fd()), Some(errors.as_fd())];
+    let grace = if script.runner.is_some() { RUNNER_GRACE } else { Duration::ZERO };
+    let started = Instant::now();
+    let program = enclosure.start(argv, env, &fds, Some(limit.saturating_add(grace))).await?;
+    drop((stdin, their_stdout, their_stderr));
+
+    let watch = async {
+        let why = tokio::select! {
+            biased;
+            exit = program.wait() => return exit,
+            () = cancel.cancelled() => cancelled(),
+            () = tokio::time::sleep(limit) => timed_out(limit),
+        };
+        if grace.is_zero() {
+            program.kill();
+        }
+        let _ = if grace.is_zero() { program.wait().await } else { program.terminate(grace).await };
+        Err(why)
+    };
+    let relays = async {
+        tokio::join!(relay(&mut stdout, LogStream::Stdout, logs), relay(&mut stderr, LogStream::Stderr, logs));
+        std::future::pending().await
+    };
+    let exit: Exit = tokio::select! { exit = watch => exit, never = relays => never };
+    let wall_ms = started.elapsed().as_micros() as f64 / 1000.0;
+    read_rest(&stdout, LogStream::Stdout, logs);
+    read_rest(&stderr, LogStream::Stderr, logs);
+
+    let mut printed = Outcome::new(String::new(), Runtime::Process, Ok(None));
+    logs.finish(&mut printed);
+    Ok(Report {
+        exit_code: exit.as_ref().ok().copied(),
+        error: exit.err().map(|error| if error.kind == ErrorKind::Timeout { timed_out(limit) } else { error }),
+        stdout: printed.stdout,
+        stderr: printed.stderr,
+        truncated: printed.truncated,
+        wall_ms,
+        protections: enclosure.protections.clone(),
+        refused_hosts: program.take_refused_hosts(),
+        ..Report::default()
+    })
+}
+
+fn output_pipe() -> Result<(OwnedFd, pipe::Receiver), Error> {
+    let open =
+        || io::pipe().and_then(|(ours, theirs)| Ok((theirs.into(), pipe::Receiver::from_owned_fd(ours.into())?)));
+    open().map_err(|why| Error::unavailable(format!("cannot make a pipe: {why}")))
+}
+
+async fn relay(pipe: &mut pipe::Receiver, stream: LogStream, logs: &Logs) {
+    let mut buffer = vec![0; 1 << 16];
+    while let Ok(length @ 1..) = pipe.read(&mut buffer).await {
+        logs.write(stream, &buffer[..length]);
+        logs.room().await;
+    }
+}
+
+fn read_rest(pipe: &pipe::Receiver, stream: LogStream, logs: &Logs) {
+    let (mut buffer, mut total) = (vec![0; 1 << 16], 0);
+    while total < LAST_READ
+        && let Ok(length @ 1..) = rustix::io::read(pipe, &mut buffer[..])
+    {
+        logs.write(stream, &buffer[..length]);
+        total += length;
+    }
+}
+
+impl Running {
+    /// The next piece of output, or none once the script has ended. Safe to use in `select!`.
+    pub async fn next_log(&mut self) -> Option<LogChunk> {
+        self.logs.next().await
+    }
+
+    /// Kills the script. Its report says `cancelled`, unless it had already ended.
+    pub fn cancel(&self) {
+        self.cancel.cancel();
+    }
+
+    /// Waits until the script has ended and that is on record. An error means that none of it ran.
+    pub async fn report(self) -> Result<Report, Error> {
+        self.logs.stop_live();
+        self.task.await.unwrap_or_else(|why| Err(Error::internal(format!("the script's task failed: {why}"))))
+    }
+}

@@ -1,0 +1,194 @@
+//! A script, and how it is to run.
+
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::size;
+use crate::{Error, Language, Limits};
+
+/// What a script is written in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ScriptLanguage {
+    /// Bash, or `sh` where there is none.
+    Shell,
+    /// Python.
+    Python,
+    /// JavaScript under Node, as CommonJS or as an ES module.
+    Node,
+}
+
+impl ScriptLanguage {
+    /// The name used in JSON and on the command line.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Shell => "shell",
+            Self::Python => "python",
+            Self::Node => "node",
+        }
+    }
+}
+
+impl FromStr for ScriptLanguage {
+    type Err = Error;
+
+    /// Takes `shell`, `sh` and `bash`, and the names of [`Language`] for Python and Node, in any letter case.
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match text.parse() {
+            Ok(Language::Python) => Ok(Self::Python),
+            Ok(Language::Node) => Ok(Self::Node),
+            _ if ["shell", "sh", "bash"].iter().any(|name| name.eq_ignore_ascii_case(text)) => Ok(Self::Shell),
+            _ => Err(Error::invalid_request(format!("unknown language {text:?}: expected shell, python or node"))),
+        }
+    }
+}
+
+/// A whole program to run in a [`Workspace`](super::Workspace).
+#[must_use]
+pub struct Script {
+    pub(super) language: ScriptLanguage,
+    pub(super) text: String,
+    pub(super) timeout: Option<Duration>,
+    pub(super) deadline: Option<Instant>,
+    pub(super) stdin: Option<OwnedFd>,
+    pub(super) runner: Option<PathBuf>,
+    pub(super) note: Option<String>,
+    pub(super) merge_output: bool,
+    pub(super) list_changes: bool,
+    pub(super) whole_logs: bool,
+}
+
+impl Script {
+    /// A script. A byte-order mark is dropped, and if every line ends in CRLF, those become LF.
+    pub fn new(language: ScriptLanguage, text: impl Into<String>) -> Self {
+        let text = text.into();
+        let text = text.strip_prefix('\u{FEFF}').unwrap_or(&text);
+        let from_windows = text.matches("\r\n").count() == text.matches('\n').count();
+        Self {
+            language,
+            text: if from_windows { text.replace("\r\n", "\n") } else { text.into() },
+            timeout: None,
+            deadline: None,
+            stdin: None,
+            runner: None,
+            note: None,
+            merge_output: false,
+            list_changes: true,
+            whole_logs: false,
+        }
+    }
+
+    /// A shell script.
+    pub fn shell(text: impl Into<String>) -> Self {
+        Self::new(ScriptLanguage::Shell, text)
+    }
+
+    /// A Python script.
+    pub fn python(text: impl Into<String>) -> Self {
+        Self::new(ScriptLanguage::Python, text)
+    }
+
+    /// A Node script.
+    pub fn node(text: impl Into<String>) -> Self {
+        Self::new(ScriptLanguage::Node, text)
+    }
+
+    /// Sets the time limit in place of the policy's. It is cut to the workspace's cap.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Sets the caller's own deadline, which wins if it is earlier than the time limit.
+    pub fn deadline(mut self, deadline: Instant) -> Self {
+        self.deadline = Some(deadline);
+        self
+    }
+
+    /// Gives the script a standard input, which is otherwise empty. Use a pipe: the script gets this very descriptor.
+    pub fn stdin(mut self, input: impl Into<OwnedFd>) -> Self {
+        self.stdin = Some(input.into());
+        self
+    }
+
+    /// Hands the script to this program on its standard input, in place of an interpreter.
+    ///
+    /// The program is trusted to be a sandbox: it runs unconfined, with this process's environment. Limits, masking
+    /// and clean-up still apply.
+    pub fn runner(mut self, program: impl Into<PathBuf>) -> Self {
+        self.runner = Some(program.into());
+        self
+    }
+
+    /// Adds a remark to the audit record, such as who asked for the script.
+    pub fn note(mut self, note: impl Into<String>) -> Self {
+        self.note = Some(note.into());
+        self
+    }
+
+    /// Sets whether standard error goes to standard output, which keeps their order. The default is false.
+    pub fn merge_output(mut self, merge: bool) -> Self {
+        self.merge_output = merge;
+        self
+    }
+
+    /// Sets whether the workspace is compared before and after, for [`Report::changed`](super::Report::changed). The
+    /// default is true.
+    pub fn list_changes(mut self, list: bool) -> Self {
+        self.list_changes = list;
+        self
+    }
+
+    /// Sets whether [`Running::next_log`](super::Running::next_log) gives all output, past the log limit too. The
+    /// script then waits for a slow reader.
+    pub fn stream_whole_logs(mut self, whole: bool) -> Self {
+        self.whole_logs = whole;
+        self
+    }
+
+    pub(super) fn validate(&self, limits: &Limits) -> Result<(), Error> {
+        if self.text.trim().is_empty() {
+            return Err(Error::invalid_request("the script is empty"));
+        }
+        if self.text.len() as u64 > limits.max_source {
+            return Err(Error::invalid_request(format!("the script is longer than {}", size(limits.max_source)))
+                .with_hint("raise the max_source setting"));
+        }
+        if self.text.contains('\0') {
+            return Err(Error::invalid_request("the script holds a NUL character"));
+        }
+        if self.timeout.is_some_and(|timeout| timeout.is_zero()) {
+            return Err(Error::invalid_request("the time limit must be above 0"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn extension(&self) -> &'static str {
+        match self.language {
+            ScriptLanguage::Shell => "sh",
+            ScriptLanguage::Python => "py",
+            // Before version 22, Node tells a module only by its name.
+            ScriptLanguage::Node if is_module(&self.text) => "mjs",
+            ScriptLanguage::Node => "js",
+        }
+    }
+}
+
+fn is_module(text: &str) -> bool {
+    let starts = ["import ", "import{", "import*", "export ", "export{", "await ", "for await "];
+    let awaits = |line: &str| ["const ", "let "].iter().any(|word| line.starts_with(word)) && line.contains("= await ");
+    let is_commonjs = text.contains("require(") && !text.contains("createRequire");
+    !is_commonjs && text.lines().any(|line| starts.iter().any(|start| line.starts_with(start)) || awaits(line))
+}
+
+impl std::fmt::Debug for Script {
+    /// Leaves out the text, which may hold a secret.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Script").field("language", &self.language).finish_non_exhaustive()
+    }
+}
