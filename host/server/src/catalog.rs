@@ -49,6 +49,18 @@ impl Catalog {
         name.and_then(|name| self.0.profiles.get(name)).unwrap_or(&self.0.policy)
     }
 
+    pub(crate) fn ceiling(&self) -> &Ceiling {
+        &self.0.ceiling
+    }
+
+    /// The start of a named handler's source, where it may describe itself.
+    pub(crate) fn opening(&self, name: &str) -> Option<String> {
+        let root = open_folder(self.0.folder.as_ref()?).ok()?;
+        let (file, _) = find(&root, name).ok().filter(|(_, language)| *language != Language::Wasm)?;
+        let source = read(&root, &file, self.policy(Some(name)).limits.max_source).ok()?;
+        Some(String::from_utf8_lossy(&source[..source.len().min(16 << 10)]).into_owned())
+    }
+
     /// The request that a body stands for. The error for an unknown handler has the type `NotFound`.
     pub fn request(&self, body: RequestBody) -> Result<Request, Error> {
         let name = body.handler.as_deref();

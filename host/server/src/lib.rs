@@ -12,6 +12,7 @@ mod events;
 mod gate;
 mod lambda;
 mod listener;
+mod mcp;
 mod metrics;
 mod openapi;
 mod reply;
@@ -25,6 +26,7 @@ mod token;
 
 pub use catalog::Catalog;
 pub use listener::{Address, Listener, Stream};
+pub use mcp::{McpAccess, Tools};
 pub use server::Server;
 pub use sidecar::{Options, Sidecar};
 pub use state_file::{Contact, StateFile};

@@ -1,6 +1,9 @@
 //! One module for each subcommand, with its `Args` and its `main`.
 
+pub(crate) mod agent;
 mod check;
+pub(crate) mod exec;
+pub(crate) mod mcp;
 mod reference;
 mod run;
 pub(crate) mod serve;
@@ -20,6 +23,8 @@ use handler_host::{Error, ErrorKind};
 pub(crate) enum Command {
     /// Run a handler and print its result
     Run(run::Args),
+    /// Run a whole script in the current folder, confined and on record
+    Exec(exec::Args),
     /// Report what this machine lacks to run handlers
     Check(check::Args),
     /// Serve calls over HTTP: our own API, Dify's sandbox API and Lambda's Invoke API
@@ -28,6 +33,10 @@ pub(crate) enum Command {
     Session(session::Args),
     /// Serve the run_handler activity to Temporal
     Worker(worker::Args),
+    /// Serve tools to an AI agent over MCP, on stdin and stdout
+    Mcp(mcp::Args),
+    /// Let a model work on a task by writing scripts
+    Agent(agent::Args),
     /// Build the WASI engines now, so that no call waits for them
     Warm(warm::Args),
     /// Print a language's wrapper, which runs on its own
@@ -39,6 +48,9 @@ pub(crate) enum Command {
     /// Print the tables of docs/cli.md or docs/settings.md
     #[command(hide = true)]
     DocTables(reference::TablesArgs),
+    /// Run the script that exec --user hands over
+    #[command(hide = true)]
+    ExecForCaller,
 }
 
 impl Command {
@@ -50,6 +62,10 @@ impl Command {
             Self::Serve(args) => serve::main(args),
             Self::Session(args) => session::main(args),
             Self::Worker(args) => worker::main(args),
+            Self::Exec(args) => exec::main(args),
+            Self::Mcp(args) => mcp::main(args),
+            Self::Agent(args) => agent::main(args),
+            Self::ExecForCaller => exec::other_user::main(),
             Self::Warm(args) => warm::main(args),
             Self::Wrapper(args) => wrapper::main(args),
             Self::Completions(args) => reference::completions(args),

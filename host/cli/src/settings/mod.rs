@@ -7,7 +7,7 @@ pub(crate) mod section;
 mod sections;
 mod value;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use handler_host::{Ceiling, Error, Host, HostBuilder, Limits, Places, Policy};
 
@@ -134,6 +134,24 @@ impl Settings {
         let builder = Host::builder().policy(policy).places(self.places()).on_progress(crate::print::progress);
         let builder = self.config.iter().fold(builder, HostBuilder::private_path);
         self.host.apply(self.refusal.iter().fold(builder, HostBuilder::refuse_execution))
+    }
+
+    /// As [`Self::host_builder`], with another data folder if one is named. The usual one stays private.
+    pub(crate) fn host_builder_with_data(&self, policy: Policy, data: Option<&Path>) -> HostBuilder {
+        let (builder, mut places) = (self.host_builder(policy), self.places());
+        let Some(data) = data else { return builder };
+        let usual = places.data.replace(std::path::absolute(data).unwrap_or_else(|_| data.into()));
+        usual.into_iter().fold(builder, HostBuilder::private_path).places(places)
+    }
+
+    /// The file that `--config` names.
+    pub(crate) fn config(&self) -> Option<&Path> {
+        self.config.as_deref()
+    }
+
+    /// Fails if the settings refuse all execution, as the host would later.
+    pub(crate) fn check_execution(&self) -> Result<(), Error> {
+        self.refusal.as_ref().map_or(Ok(()), |reason| Err(Error::new(handler_host::ErrorKind::Denied, reason)))
     }
 
     /// How far a request may go beyond the policy.

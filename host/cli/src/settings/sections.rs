@@ -7,6 +7,9 @@ use std::time::Duration;
 use handler_host::{NetGrant, Runtime};
 
 use super::{Profile, Size, section};
+use crate::commands::agent::AgentSettings;
+use crate::commands::exec::ExecSettings;
+use crate::commands::mcp::McpSettings;
 use crate::commands::serve::settings::{HandlerSettings, ServeSettings};
 use crate::commands::session::settings::{SessionSettings, SshSettings};
 use crate::commands::worker::settings::WorkerSettings;
@@ -29,6 +32,12 @@ section! {
         sessions: SessionSettings,
         /// The SSH target `NAME`, on which sessions may run.
         ssh: BTreeMap<String, SshSettings>,
+        /// The settings of `handler exec`, which `handler agent` shares.
+        exec: ExecSettings,
+        /// The settings of `handler agent`.
+        agent: AgentSettings,
+        /// The settings of `handler mcp`, and of `/mcp` on the server.
+        mcp: McpSettings,
     }
 }
 

@@ -75,7 +75,9 @@ async fn serve(settings: &Settings) -> Result<(), Error> {
     tracing::info!(address = %listener.address(), state_file, version = env!("CARGO_PKG_VERSION"), "listening");
 
     tokio::spawn(probe(host.clone()));
+    let tools = super::mcp::tools(settings, &host, catalog.clone(), sessions.clone())?;
     let server = Server::new(host, catalog, token, options).with_sessions(sessions);
+    let server = server.with_mcp(tools, super::mcp::access(settings, listener.address()));
     server.run(listener, async || _ = signals.next().await).await;
     Ok(())
 }

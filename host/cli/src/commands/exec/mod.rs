@@ -1,0 +1,164 @@
+//! `handler exec`.
+
+mod ask;
+mod executor;
+pub(super) mod other_user;
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use handler_host::workspace::{Report, ScriptLanguage};
+use handler_host::{Error, Limits};
+
+pub(super) use self::executor::{Echo, Executor, Job, Stopped};
+use crate::exit::{self, invalid};
+use crate::flags::PolicyFlags;
+use crate::patient::Patient;
+use crate::settings::{Program, Settings, flag, section};
+use crate::signals::Signals;
+use crate::{print, text};
+
+section! {
+    struct ExecSettings {
+        /// Whether `exec` and `agent` show each script on the terminal and ask first. Default: false.
+        ask: Option<bool>,
+        /// The Unix user that scripts run as.
+        user: Option<String>,
+        /// An outside sandbox that gets each script on its stdin.
+        runner: Option<Program>,
+        /// Where audit records are kept. Default: `$XDG_DATA_HOME/handler`.
+        data: Option<PathBuf>,
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The script [default: stdin]
+    #[arg(value_name = "FILE")]
+    path: Option<PathBuf>,
+    #[command(flatten)]
+    flags: ExecFlags,
+}
+
+/// The flags that `exec` and `agent` share.
+#[derive(clap::Args)]
+pub(super) struct ExecFlags {
+    /// The language of a script that does not name its own: shell (the default), python or node
+    #[arg(long)]
+    lang: Option<String>,
+    /// Show each script on the terminal, and ask before running it
+    #[arg(long)]
+    ask: bool,
+    /// Run as this Unix user, who is neither root nor you
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// Hand the script, on stdin, to this program in place of our sandbox
+    #[arg(long, value_name = "PROGRAM", value_parser = flag::<Program>)]
+    runner: Option<Program>,
+    /// Keep audit records here [default: $XDG_DATA_HOME/handler]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    #[command(flatten)]
+    policy: PolicyFlags,
+}
+
+impl ExecFlags {
+    /// The settings, with these flags laid over `[exec]`.
+    pub(super) fn settings(&self) -> Result<Settings, Error> {
+        let mut settings = Settings::load(&self.policy)?;
+        let (user, runner, data) = (self.user.clone(), self.runner.clone(), self.data.clone());
+        let flags = ExecSettings { ask: self.ask.then_some(true), user, runner, data };
+        section::Setting::overlay(&mut settings.sections.exec, flags);
+        Ok(settings)
+    }
+
+    pub(super) fn language(&self) -> Result<Option<ScriptLanguage>, Error> {
+        self.lang.as_deref().map(str::parse).transpose()
+    }
+}
+
+pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
+    let (settings, language) = (args.flags.settings()?, args.flags.language()?);
+    let policy = settings.policy(Limits::for_builds())?;
+    let path = args.path.as_deref().filter(|path| *path != Path::new("-"));
+    let text = read_text(path, "script", policy.limits.max_source)?;
+    let language = language.or_else(|| language_of(path, &text)).unwrap_or(ScriptLanguage::Shell);
+    let passes_stdin = path.is_some() && !io::stdin().is_terminal() && settings.sections.exec.runner.is_none();
+    let executor = Executor::new(&settings, policy)?;
+    let job =
+        Job { language, text, passes_stdin, merge_output: same_file(io::stdout(), io::stderr()), list_changes: false };
+    super::block_on(async {
+        let ran = executor.run(job, Echo::Through, &mut Signals::catch()?).await;
+        executor.shutdown().await;
+        match ran {
+            Ok(report) => Ok(tell(&report)),
+            Err(Stopped::Failed(error)) => Err(error),
+            Err(Stopped::Signal(signal)) => Ok(signal.exit_code()),
+        }
+    })
+}
+
+fn tell(report: &Report) -> ExitCode {
+    warn_of(report);
+    match &report.error {
+        Some(error) => exit::fail(error),
+        None => ExitCode::from(report.exit_code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1)),
+    }
+}
+
+/// Tells the person what the script's own output does not.
+pub(super) fn warn_of(report: &Report) {
+    if !report.refused_hosts.is_empty() {
+        print::note(&format!("the script was refused {}; allow that with --net", report.refused_hosts.join(", ")));
+    }
+    if let Some(why) = &report.audit_error {
+        print::warning(&format!("cannot complete the audit record: {why}"));
+    }
+    if let Some(folder) = &report.kept {
+        print::note(&format!("the script, its output and its exit code are kept in {}", folder.display()));
+    }
+}
+
+/// All of a file or of stdin.
+pub(super) fn read_text(path: Option<&Path>, what: &str, limit: u64) -> Result<String, Error> {
+    if path.is_none() && io::stdin().is_terminal() {
+        print::note(&format!("reading the {what} from the terminal; end it with Ctrl-D"));
+    }
+    let name = path.map_or_else(|| "stdin".into(), |path| path.display().to_string());
+    // UTF-16 takes twice the room.
+    let (largest, mut bytes) = (limit * 2 + 2, Vec::new());
+    let reader = path.map_or_else(|| Patient::copy_of(io::stdin()), |path| File::open(path).map(Patient));
+    let read = reader.and_then(|reader| reader.take(largest + 1).read_to_end(&mut bytes));
+    if read.map_err(|why| invalid(format!("cannot read {name}: {why}")))? as u64 > largest {
+        return Err(invalid(format!("the {what} is far past the size limit")).with_hint("raise the max_source setting"));
+    }
+    text::decode(bytes).map_err(|why| invalid(format!("{name} is {why}")))
+}
+
+/// By the file's extension, or else by its `#!` line.
+fn language_of(path: Option<&Path>, text: &str) -> Option<ScriptLanguage> {
+    let by_name = match path.and_then(Path::extension).and_then(|extension| extension.to_str()) {
+        Some("mjs" | "cjs") => Some(ScriptLanguage::Node),
+        other => other.and_then(|extension| extension.parse().ok()),
+    };
+    let program = |word: &str| {
+        word.rsplit('/').next()?.trim_end_matches(|last: char| last.is_ascii_digit() || last == '.').parse().ok()
+    };
+    by_name.or_else(|| text.lines().next()?.strip_prefix("#!")?.split_whitespace().find_map(program))
+}
+
+/// Output that goes to one place goes through one pipe, so that it stays in order.
+fn same_file(one: impl AsFd, other: impl AsFd) -> bool {
+    let identity = |fd| rustix::fs::fstat(fd).ok().map(|file| (file.st_dev, file.st_ino));
+    identity(one.as_fd()) == identity(other.as_fd())
+}
+
+/// A pipe that carries our stdin. The descriptor itself could give a script more than reading.
+fn stdin_pipe() -> Result<OwnedFd, Error> {
+    let (theirs, mut ours) = io::pipe().map_err(|why| invalid(format!("cannot pass stdin on: {why}")))?;
+    std::thread::spawn(move || Patient::copy_of(io::stdin()).and_then(|mut stdin| io::copy(&mut stdin, &mut ours)));
+    Ok(theirs.into())
+}

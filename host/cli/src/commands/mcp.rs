@@ -1,0 +1,93 @@
+//! `handler mcp`, and the settings that it shares with `/mcp` on the server.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use handler_host::session::Sessions;
+use handler_host::{Error, ErrorKind, Host, Limits, Policy};
+use handler_server::{Address, Catalog, McpAccess, Tools};
+
+use super::session::settings::sessions_builder;
+use crate::exit::invalid;
+use crate::flags::PolicyFlags;
+use crate::settings::{Settings, section};
+use crate::signals::Signals;
+
+section! {
+    struct McpSettings {
+        /// How many characters a tool's result shows; `read_output` pages the rest. Default: 30000.
+        max_text: Option<usize>,
+        /// How long `code_execution` may wait for a command. Default: 45s.
+        max_wait: Option<Duration>,
+        /// The `Host` headers that `/mcp` answers, besides loopback and the address that it listens on.
+        allowed_hosts: Option<Vec<String>>,
+        /// The web origins that may use `/mcp`, besides loopback, as in `https://app.example.com:443`.
+        allowed_origins: Option<Vec<String>>,
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Offer the files in this folder as tools
+    #[arg(long, value_name = "DIR")]
+    handlers: Option<PathBuf>,
+    /// Keep audit records and the list of artifacts here [default: $XDG_DATA_HOME/handler]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    #[command(flatten)]
+    policy: PolicyFlags,
+}
+
+pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
+    let mut settings = Settings::load(&args.policy)?;
+    settings.sections.serve.handlers = args.handlers.or(settings.sections.serve.handlers.take());
+    let mut policy = settings.policy(Limits::default())?;
+    policy.workspace = Some(workspace(&policy)?);
+    let catalog = super::serve::catalog(&settings, &policy)?;
+    let data = args.data.as_deref().or(settings.sections.exec.data.as_deref());
+    let host = settings.host_builder_with_data(policy, data).build();
+    super::block_on(async {
+        let mut signals = Signals::catch()?;
+        // Every client has a session 0, and they cannot share a transcript.
+        let sessions = sessions_builder(&settings, host.clone())?.transcripts(None).build();
+        let mut code = ExitCode::SUCCESS;
+        let stop = async { code = signals.next().await.exit_code() };
+        tools(&settings, &host, catalog, sessions)?.serve_stdio(stop).await?;
+        Ok(code)
+    })
+}
+
+fn workspace(policy: &Policy) -> Result<PathBuf, Error> {
+    let unknown = |why| Error::new(ErrorKind::Unavailable, format!("cannot find the current folder: {why}"));
+    match &policy.workspace {
+        Some(folder) if folder.is_dir() => std::path::absolute(folder).map_err(unknown),
+        Some(folder) => Err(invalid(format!("the workspace {} is not a folder", folder.display()))),
+        None => match std::env::current_dir().map_err(unknown)? {
+            // Desktop programs start their servers there, and nobody means that as a grant.
+            here if here.parent().is_none() || std::env::home_dir().is_some_and(|home| home == here) => {
+                Err(invalid(format!("the current folder, {}, is too wide to be the workspace unasked", here.display()))
+                    .with_hint("name the workspace with --workspace"))
+            }
+            here => Ok(here),
+        },
+    }
+}
+
+/// The tools as the settings describe them. Scripts work in the host's workspace.
+pub(super) fn tools(settings: &Settings, host: &Host, catalog: Catalog, sessions: Sessions) -> Result<Tools, Error> {
+    let (own, mut policy) = (&settings.sections.mcp, host.policy().clone());
+    policy.limits = settings.policy(Limits::for_builds())?.limits;
+    let tools =
+        own.max_text.into_iter().fold(Tools::new(host.clone(), catalog, sessions, policy), Tools::with_max_text);
+    Ok(own.max_wait.into_iter().fold(tools, Tools::with_max_wait))
+}
+
+pub(super) fn access(settings: &Settings, listening: &Address) -> McpAccess {
+    let own = settings.sections.mcp.clone();
+    let mut hosts = own.allowed_hosts.unwrap_or_default();
+    if let Address::Tcp(address) = listening {
+        hosts.push(address.to_string());
+    }
+    McpAccess { hosts, origins: own.allowed_origins.unwrap_or_default() }
+}

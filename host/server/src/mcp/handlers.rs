@@ -1,0 +1,109 @@
+//! `run_handler`, and the named handlers as tools.
+
+use handler_host::{Call, Error, Json, Outcome, RequestBody};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use super::answer::{self, Answer, LastLine, listing};
+use super::tools::Tools;
+
+const MAX_DESCRIPTION: usize = 2000;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct RunHandler {
+    language: String,
+    source: String,
+    #[serde(default, deserialize_with = "present")]
+    input: Option<Value>,
+}
+
+/// Keeps an input of `null` apart from no input.
+fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, D::Error> {
+    Value::deserialize(deserializer).map(Some)
+}
+
+impl Tools {
+    pub(super) async fn run_handler(&self, arguments: RunHandler, last_line: &LastLine) -> Result<Answer, Error> {
+        let mut body = RequestBody::default();
+        (body.language, body.source) = (Some(arguments.language), Some(arguments.source));
+        body.input = arguments.input.map(Json::from);
+        self.run(body, last_line).await
+    }
+
+    pub(super) async fn run_named(&self, name: String, input: Value, last_line: &LastLine) -> Result<Answer, Error> {
+        let mut body = RequestBody::default();
+        (body.handler, body.input) = (Some(name), Some(input.into()));
+        self.run(body, last_line).await
+    }
+
+    async fn run(&self, body: RequestBody, last_line: &LastLine) -> Result<Answer, Error> {
+        let follow = async |call: &mut Call| {
+            while let Some(chunk) = call.next_log().await {
+                last_line.note(&chunk);
+            }
+        };
+        let (name, request) = (body.handler.clone(), self.catalog.request(body)?);
+        let outcome = if let Some(sidecar) = &self.sidecar {
+            let mut tracked = sidecar.start("mcp", name, request);
+            follow(&mut tracked.call).await;
+            tracked.outcome().await
+        } else {
+            let mut call = self.host.start(request);
+            follow(&mut call).await;
+            call.outcome().await
+        };
+        Ok(word(outcome))
+    }
+
+    pub(super) fn describe_handler(&self, name: &str) -> String {
+        let comment = self.catalog.opening(name).map(|source| opening_comment(&source)).unwrap_or_default();
+        let comment: String = comment.chars().take(MAX_DESCRIPTION).collect();
+        format!("{comment}\n\nCalls the handler {name} with the arguments as its input, and gives its JSON result.")
+            .trim_start()
+            .into()
+    }
+}
+
+fn word(outcome: Outcome) -> Answer {
+    let result = outcome.output.as_ref().map_or("null", Json::as_str);
+    let mut text = outcome.error.as_ref().map_or_else(|| result.to_owned(), answer::describe);
+    let names: Vec<_> = outcome.files.iter().map(|file| file.path.clone()).collect();
+    text += &listing("files made in the call's scratch folder", &names);
+    for (name, log) in [("stdout", &outcome.stdout), ("stderr", &outcome.stderr)] {
+        text.extend((!log.is_empty()).then(|| format!("\n{name}:\n{}", log.trim_end_matches('\n'))));
+    }
+    // Some clients show structured content in place of the text, so it is given only where it says as much.
+    let is_all = outcome.ok && text == result && !has_long_number(result);
+    let structured = is_all.then(|| serde_json::from_str(result).ok()).flatten().filter(Value::is_object);
+    let mut answer = Answer { text, structured, is_error: !outcome.ok, images: Vec::new() };
+    outcome.files.into_iter().for_each(|file| answer.show(file));
+    answer
+}
+
+/// Whether the JSON may hold an integer that 64 bits would round.
+fn has_long_number(json: &str) -> bool {
+    let mut starts = json.split(|character: char| !character.is_ascii_digit() && character != '.');
+    starts.any(|number| number.split('.').next().is_some_and(|whole| whole.len() > 18))
+}
+
+/// The docstring or comment at the top of a source.
+fn opening_comment(source: &str) -> String {
+    let source = source.trim_start_matches('\u{FEFF}');
+    let source =
+        source.strip_prefix("#!").map_or(source, |rest| rest.split_once('\n').unwrap_or_default().1).trim_start();
+    // A PEP 723 block lists packages.
+    let source =
+        source.strip_prefix("# /// script").and_then(|rest| rest.split_once("# ///")).map_or(source, |it| it.1);
+    let source = source.trim_start();
+    let block = [(r#"""""#, r#"""""#), ("'''", "'''"), ("/*", "*/")]
+        .into_iter()
+        .find_map(|(open, close)| Some(source.strip_prefix(open)?.split_once(close)?.0));
+    let lines: Vec<_> = match block {
+        Some(block) => block.lines().map(|line| line.trim().trim_start_matches('*').trim()).collect(),
+        None => {
+            source.lines().map_while(|line| line.strip_prefix('#').or(line.strip_prefix("//"))).map(str::trim).collect()
+        }
+    };
+    lines.join("\n").trim().into()
+}

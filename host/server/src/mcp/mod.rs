@@ -1,0 +1,156 @@
+//! The Model Context Protocol, over stdio and at `/mcp`. Only this file knows rmcp, which changes often.
+
+mod answer;
+mod handlers;
+mod pages;
+mod scripts;
+mod shells;
+mod tools;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::extract::Request;
+use axum::routing::any;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use handler_host::{Error, ErrorKind};
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
+    PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities, ServerConfig,
+};
+use rmcp::service::{RequestContext, ServerInitializeError};
+use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
+use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
+use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use self::answer::{Answer, LastLine};
+pub use self::tools::Tools;
+use crate::Server;
+
+const PROGRESS_EVERY: Duration = Duration::from_secs(1);
+/// How long the last results may take to leave before their streams are closed.
+const LAST_RESULTS: Duration = Duration::from_millis(200);
+const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
+
+/// The names under which `/mcp` answers, besides loopback's. A web page can point any other name at this machine.
+#[derive(Debug, Clone, Default)]
+pub struct McpAccess {
+    /// `Host` headers, as `NAME` or `NAME:PORT`.
+    pub hosts: Vec<String>,
+    /// `Origin` headers, as `https://NAME:PORT`.
+    pub origins: Vec<String>,
+}
+
+#[derive(Clone)]
+struct Adapter {
+    tools: Arc<Tools>,
+    calls: TaskTracker,
+}
+
+impl Tools {
+    /// Serves one client on stdin and stdout, until it hangs up or `stop` resolves. Then ends all that it started.
+    pub async fn serve_stdio(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
+        let tools = Arc::new(self);
+        let failed = |why: &dyn std::fmt::Display| Error::new(ErrorKind::InvalidRequest, format!("MCP: {why}"));
+        let serve = async {
+            match (Adapter { tools: tools.clone(), calls: TaskTracker::new() }).serve(rmcp::transport::stdio()).await {
+                Ok(service) => service.waiting().await.map(drop).map_err(|why| failed(&why)),
+                Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
+                Err(why) => Err(failed(&why)),
+            }
+        };
+        let served = tokio::select! { served = serve => served, () = stop => Ok(()) };
+        tokio::join!(tools.stop_scripts(), tools.sessions.shutdown());
+        tools.host.shutdown().await;
+        served
+    }
+}
+
+impl Server {
+    /// Adds `/mcp`. A drain lets the tool calls in flight finish.
+    #[must_use]
+    pub fn with_mcp(self, mut tools: Tools, access: McpAccess) -> Self {
+        let (sidecar, closed) = (self.sidecar().clone(), CancellationToken::new());
+        tools.sidecar = Some(sidecar.clone());
+        let adapter = Adapter { tools: Arc::new(tools), calls: TaskTracker::new() };
+        let origins = LOOPBACK.iter().flat_map(|host| [format!("http://{host}:*"), format!("https://{host}:*")]);
+        let config = StreamableHttpServerConfig::default()
+            .with_allowed_hosts(LOOPBACK.map(String::from).into_iter().chain(access.hosts))
+            .with_allowed_origins(origins.chain(access.origins))
+            .with_max_request_body_bytes(usize::try_from(sidecar.options.max_body).unwrap_or(usize::MAX))
+            .with_cancellation_token(closed.clone());
+        let mut clients = LocalSessionManager::default();
+        // A person may think for a long time between two calls.
+        clients.session_config.keep_alive = Some(Duration::from_secs(3600));
+
+        let Adapter { tools, calls } = adapter.clone();
+        // Short of the drain's own limit, so that the scripts' endings get on record.
+        let (draining, timeout) = (sidecar.draining.clone(), sidecar.options.drain_timeout);
+        let patience = timeout.saturating_sub(Duration::from_secs(3)).max(timeout / 2);
+        sidecar.tasks.spawn(async move {
+            draining.cancelled().await;
+            calls.close();
+            let was_busy = !calls.is_empty();
+            let _ = tokio::time::timeout(patience, calls.wait()).await;
+            tools.stop_scripts().await;
+            if was_busy {
+                tokio::time::sleep(LAST_RESULTS).await;
+            }
+            closed.cancel();
+        });
+        let service = StreamableHttpService::new(move || Ok(adapter.clone()), Arc::new(clients), config);
+        self.mount(Router::new().route("/mcp", any(async move |request: Request| service.handle(request).await)))
+    }
+}
+
+impl ServerHandler for Adapter {
+    fn get_info(&self) -> ServerConfig {
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+            .with_server_info(Implementation::new("handler", env!("CARGO_PKG_VERSION")))
+            .with_instructions(self.tools.instructions())
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        let tools = serde_json::from_value(self.tools.list().into());
+        tools.map(ListToolsResult::with_all_items).map_err(|why| ErrorData::internal_error(why.to_string(), None))
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let (_in_flight, last_line) = (self.calls.token(), LastLine::default());
+        let call = self.tools.call(&request.name, request.arguments.unwrap_or_default().into(), &last_line);
+        // Dropping a call kills what it started.
+        let answer = tokio::select! {
+            answer = call => answer,
+            () = context.ct.cancelled() => Some(Error::new(ErrorKind::Cancelled, "the call was cancelled").into()),
+            never = report_progress(&context, &last_line) => never,
+        };
+        let unknown = || ErrorData::invalid_params(format!("there is no tool named {:?}", request.name), None);
+        let Answer { text, images, structured, is_error } = answer.ok_or_else(unknown)?;
+        let images = images.into_iter().map(|(mime, data)| ContentBlock::image(BASE64_STANDARD.encode(data), mime));
+        let mut result = CallToolResult::success([ContentBlock::text(text)].into_iter().chain(images).collect());
+        (result.structured_content, result.is_error) = (structured, Some(is_error));
+        Ok(result.into())
+    }
+}
+
+/// Counts seconds, for a client that asked. It never returns.
+async fn report_progress<T>(context: &RequestContext<RoleServer>, last_line: &LastLine) -> T {
+    let Some(token) = context.meta.get_progress_token() else { return std::future::pending().await };
+    let started = Instant::now();
+    loop {
+        tokio::time::sleep(PROGRESS_EVERY).await;
+        let progress = ProgressNotificationParam::new(token.clone(), started.elapsed().as_secs() as f64);
+        let _ = context.peer.notify_progress(progress.with_message(last_line.get())).await;
+    }
+}

@@ -1,0 +1,85 @@
+//! The tools of the workspace: scripts and artifacts.
+
+use std::time::Duration;
+
+use handler_host::Error;
+use handler_host::workspace::{Report, Script, ScriptLanguage};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::answer::{self, Answer, LastLine, MAX_IMAGE, MAX_IMAGES, listing};
+use super::tools::{Tools, invalid};
+
+const IMAGE_EXTENSIONS: [&str; 5] = [".png", ".jpg", ".jpeg", ".gif", ".webp"];
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct RunScript {
+    script: String,
+    timeout_sec: Option<f64>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct RegisterArtifact {
+    path: String,
+}
+
+impl Tools {
+    pub(super) async fn run_script(
+        &self,
+        language: ScriptLanguage,
+        RunScript { script, timeout_sec }: RunScript,
+        last_line: &LastLine,
+    ) -> Result<Answer, Error> {
+        if timeout_sec.is_some_and(|seconds| seconds <= 0.0) {
+            return Err(invalid("timeout_sec must be above 0"));
+        }
+        let timeout = timeout_sec.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+        let script = Script::new(language, script).merge_output(true).note("over MCP");
+        let workspace = self.workspace().await?;
+        let mut running = workspace.save(timeout.into_iter().fold(script, Script::timeout)).await?.start();
+        while let Some(chunk) = running.next_log().await {
+            last_line.note(&chunk);
+        }
+        let report = running.report().await?;
+        if let Some(cause) = &report.audit_error {
+            tracing::error!(id = report.id, cause, "cannot complete the audit record");
+        }
+        let mut answer = Answer::text(describe(&report));
+        let is_image = |name: &&String| IMAGE_EXTENSIONS.iter().any(|end| name.to_ascii_lowercase().ends_with(end));
+        for name in report.changed.iter().filter(is_image).take(MAX_IMAGES) {
+            // One that is too large is still listed.
+            if let Ok(file) = workspace.read(name, MAX_IMAGE).await {
+                answer.show(file);
+            }
+        }
+        Ok(answer)
+    }
+
+    pub(super) async fn register_artifact(&self, RegisterArtifact { path }: RegisterArtifact) -> Result<Answer, Error> {
+        let workspace = self.workspace().await?;
+        let artifact = workspace.register_artifact(path).await?;
+        let mut answer = Answer::json(json!(artifact));
+        if answer::is_image(&artifact.mime)
+            && let Ok(file) = workspace.read(&artifact.path, MAX_IMAGE).await
+        {
+            answer.show(file);
+        }
+        Ok(answer)
+    }
+}
+
+/// Our own lines come first, so that the script's output cannot pass for them.
+fn describe(report: &Report) -> String {
+    let mut text = match (&report.error, report.exit_code) {
+        (Some(error), _) => answer::describe(error),
+        (None, code) => format!("exit code: {}", code.unwrap_or(1)),
+    };
+    text += &listing("files created or changed", &report.changed);
+    if report.changed_incomplete {
+        text += "\nparts of the workspace could not be compared, so other files may have changed";
+    }
+    text += &listing("connections that the sandbox refused", &report.refused_hosts);
+    if report.stdout.is_empty() { text + "\nno output" } else { format!("{text}\noutput:\n{}", report.stdout) }
+}

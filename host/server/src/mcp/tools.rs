@@ -1,0 +1,170 @@
+//! The tools: their list, and the way from a name to its work.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use handler_host::session::Sessions;
+use handler_host::workspace::{ScriptLanguage, Workspace};
+use handler_host::{Error, ErrorKind, Host, Policy, SandboxMode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::sync::OnceCell;
+
+use super::answer::{Answer, LastLine};
+use super::pages::Pages;
+use crate::{Catalog, Sidecar};
+
+/// As `tools/list` gives them, but for the limits in braces.
+const DEFINITIONS: &str = include_str!("tools.json");
+
+/// What the MCP tools work with.
+pub struct Tools {
+    pub(super) host: Host,
+    pub(super) catalog: Catalog,
+    pub(super) sessions: Sessions,
+    /// Counts and logs the handlers' calls, on a server.
+    pub(super) sidecar: Option<Arc<Sidecar>>,
+    pub(super) pages: Pages,
+    pub(super) max_wait: Duration,
+    script_policy: Policy,
+    workspace: OnceCell<Workspace>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Nothing {}
+
+pub(super) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidRequest, message)
+}
+
+fn parse<T: DeserializeOwned>(arguments: Value) -> Result<T, Error> {
+    serde_json::from_value(arguments).map_err(|why| invalid(format!("the arguments are not valid: {why}")))
+}
+
+impl Tools {
+    /// If `script_policy` names no workspace, the first script gets a new folder in the temporary folder.
+    pub fn new(host: Host, catalog: Catalog, sessions: Sessions, script_policy: Policy) -> Self {
+        let (pages, max_wait) = (Pages::new(30_000), Duration::from_secs(45));
+        Self { host, catalog, sessions, sidecar: None, pages, max_wait, script_policy, workspace: OnceCell::new() }
+    }
+
+    /// Sets how many characters a result shows. The least is 1,000.
+    #[must_use]
+    pub fn with_max_text(self, characters: usize) -> Self {
+        Self { pages: Pages::new(characters), ..self }
+    }
+
+    /// Sets how long `code_execution` may wait for a command.
+    #[must_use]
+    pub fn with_max_wait(self, max_wait: Duration) -> Self {
+        Self { max_wait, ..self }
+    }
+
+    pub(super) async fn workspace(&self) -> Result<&Workspace, Error> {
+        let open = async || {
+            let mut policy = self.script_policy.clone();
+            if policy.workspace.is_none() {
+                let mut folder = tempfile::Builder::new();
+                folder.prefix("workspace-").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+                let failed = |why| Error::new(ErrorKind::Unavailable, format!("cannot make a workspace: {why}"));
+                // It stays, as the artifacts are in it.
+                let folder = folder.tempdir_in(&self.host.places().temp).map_err(failed)?.keep();
+                tracing::info!(path = %folder.display(), "made a workspace");
+                policy.workspace = Some(folder);
+            }
+            Ok(Workspace::open(&self.host, policy)?.with_max_timeout(self.catalog.ceiling().max_timeout))
+        };
+        self.workspace.get_or_try_init(open).await
+    }
+
+    pub(super) async fn stop_scripts(&self) {
+        if let Some(workspace) = self.workspace.get() {
+            workspace.shutdown().await;
+        }
+    }
+
+    pub(super) fn instructions(&self) -> String {
+        let policy = &self.script_policy;
+        let mut text = "These tools run code on a Linux machine. Scripts start in the workspace".to_owned();
+        text.extend(policy.workspace.as_ref().map(|folder| format!(", {}", folder.display())));
+        text += ", and its files last. Call register_artifact on each file that is meant for the user.";
+        if policy.sandbox != SandboxMode::Off {
+            let hosts: Vec<_> = policy.grants.net.iter().map(ToString::to_string).collect();
+            let network = if hosts.is_empty() { "none".into() } else { hosts.join(", ") };
+            text += &format!(" A sandbox keeps code from other folders, unless granted. Network access: {network}.");
+        }
+        text
+    }
+
+    fn built_in(&self) -> Vec<Value> {
+        let timeout = self.script_policy.limits.timeout;
+        let definitions = DEFINITIONS
+            .replace("{timeout}", &timeout.as_secs_f64().to_string())
+            .replace("{cap}", &self.catalog.ceiling().max_timeout.max(timeout).as_secs_f64().to_string())
+            .replace("{wait_ms}", &self.max_wait.as_millis().to_string());
+        serde_json::from_str(&definitions).expect("tools.json is a JSON array")
+    }
+
+    /// The named handlers, by the names of their tools. One that has a built-in tool's name gets a prefix.
+    fn named(&self) -> Vec<(String, String)> {
+        let handlers = self.catalog.list().inspect_err(|error| tracing::warn!(cause = error.message, "no named tools"));
+        let mut taken: Vec<String> =
+            self.built_in().iter().filter_map(|tool| Some(tool["name"].as_str()?.into())).collect();
+        let name_tool = |(handler, _): (String, _)| {
+            // What every client accepts in a name.
+            let mut tool = handler.replace(|other: char| !other.is_ascii_alphanumeric() && other != '-', "_");
+            while taken.contains(&tool) {
+                tool.insert_str(0, "handler_");
+            }
+            taken.push(tool.clone());
+            (tool, handler)
+        };
+        handlers.unwrap_or_default().into_iter().map(name_tool).collect()
+    }
+
+    pub(super) fn list(&self) -> Vec<Value> {
+        let named = self.named().into_iter().map(|(tool, handler)| {
+            let schema = json!({"type": "object", "properties": {}, "additionalProperties": true});
+            json!({"name": tool, "description": self.describe_handler(&handler), "inputSchema": schema})
+        });
+        self.built_in().into_iter().chain(named).collect()
+    }
+
+    /// Gives nothing if there is no such tool.
+    pub(super) async fn call(&self, tool: &str, arguments: Value, last_line: &LastLine) -> Option<Answer> {
+        let answer = self.dispatch(tool, arguments, last_line).await.unwrap_or_else(|error| Some(error.into()))?;
+        // Structured content cannot be paged, and the text holds the same.
+        let is_promised = tool == "register_artifact";
+        let structured = answer.structured.filter(|value| is_promised || self.pages.fits(&value.to_string()));
+        Some(Answer { text: self.pages.cut(answer.text), structured, ..answer })
+    }
+
+    async fn dispatch(&self, tool: &str, arguments: Value, last_line: &LastLine) -> Result<Option<Answer>, Error> {
+        Ok(Some(match tool {
+            "run_shell" => self.run_script(ScriptLanguage::Shell, parse(arguments)?, last_line).await?,
+            "run_python" => self.run_script(ScriptLanguage::Python, parse(arguments)?, last_line).await?,
+            "run_node" => self.run_script(ScriptLanguage::Node, parse(arguments)?, last_line).await?,
+            "run_handler" => self.run_handler(parse(arguments)?, last_line).await?,
+            "register_artifact" => self.register_artifact(parse(arguments)?).await?,
+            "list_artifacts" => {
+                let Nothing {} = parse(arguments)?;
+                let workspace = self.workspace().await?;
+                let (folder, artifacts) = (workspace.path().to_string_lossy(), workspace.artifacts().await?);
+                Answer::json(json!({"workspace": folder, "artifacts": artifacts}))
+            }
+            "code_execution" => self.code_execution(parse(arguments)?).await?,
+            "input" => self.input(parse(arguments)?).await?,
+            "read_output" => Answer::text(self.pages.read(parse(arguments)?)?),
+            "env_check" => {
+                let Nothing {} = parse(arguments)?;
+                Answer::json(json!(self.host.env_check(&[]).await))
+            }
+            other => match self.named().into_iter().find(|(tool, _)| tool == other) {
+                Some((_, handler)) => self.run_named(handler, arguments, last_line).await?,
+                None => return Ok(None),
+            },
+        }))
+    }
+}
