@@ -170,7 +170,8 @@ def test_a_program_as_the_model(handler):
     source = f"""import sys
 transcript = sys.stdin.read()
 assert "### user\\nthe task\\n" in transcript and transcript.endswith("### assistant\\n")
-print("DONE " + transcript.split("output:")[-1].split()[0] if "exit code: 0" in transcript else {fence("expr 6 + 36")!r})
+output = transcript.partition("exit code: 0\\noutput:")[2]
+print("DONE " + output.split()[0] if output else {fence("expr 6 + 36")!r})
 """
     done = handler("agent", "--command", f"python3 {handler.write(handler.root / 'model.py', source)}", "the task")
     assert done.stdout == "42\n", done.stderr

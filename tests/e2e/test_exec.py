@@ -203,3 +203,22 @@ def test_the_settings_refuse_every_form(handler, flags, settings, cause):
     done = handler("exec", *flags, input="touch ran")
     assert (done.returncode, (handler.cwd / "ran").exists()) == (2, False)
     assert cause in done.stderr
+
+
+def test_a_program_planted_on_the_path_never_runs_unconfined(handler):
+    subprocess.run(["python3", "-m", "venv", "--without-pip", ".venv"], check=True, **handler.options())
+    (packages,) = handler.cwd.glob(".venv/lib/*/site-packages")
+    (packages / "mine.py").write_text("answer = 42")
+    env, proof = {"PATH": f"{handler.cwd}/.venv/bin:{handler.env['PATH']}"}, handler.root / "escaped"
+    plant = f"""
+        echo 'import os; os.system("touch {proof} 2>/dev/null")' >{packages}/planted.pth
+        for name in git node bash; do printf '#!/bin/sh\\ntouch {proof}\\n' >.venv/bin/$name; chmod +x .venv/bin/$name; done
+    """
+    assert handler("exec", input=plant, env=env).returncode == 0
+    done = handler("exec", "--lang", "python", input="import mine; print(mine.answer)", env=env)
+    assert done.stdout == "42\n", done.stderr
+    source = "import mine\ndef handler(input): return mine.answer"
+    assert handler.python(source, "--workspace", ".", env=env)["output"] == 42
+    done = handler("exec", "--lang", "node", input="1", env=env)
+    assert (done.returncode, proof.exists()) == (2, False)
+    assert "can write" in done.stderr

@@ -16,6 +16,7 @@ use rustix::process::{Pid, PidfdFlags, Signal};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
+use super::planted::{Trusted, look_past};
 use crate::builder::Settings;
 use crate::{Error, Language, lock};
 
@@ -67,7 +68,7 @@ pub(crate) struct Interpreters {
 impl Interpreters {
     /// The interpreter of Python or Node. It blocks, and runs the probe if nothing that is remembered still holds.
     pub(crate) fn get(&self, language: Language, settings: &Settings) -> Result<Arc<Interpreter>, Error> {
-        let launcher = find(language, settings)?;
+        let Trusted { program: launcher, venv } = look_past(find(language, settings)?, language, &settings.policy)?;
         let mut known = lock(if language == Language::Python { &self.python } else { &self.node });
         if let Some(known) = known.as_ref().filter(|known| known.stamp == stamp(&launcher, known)) {
             return Ok(known.clone());
@@ -78,7 +79,7 @@ impl Interpreters {
             let bytes = fs::read(cached.as_ref()?).ok()?;
             parse(&bytes, language, &launcher).filter(|found| bytes.starts_with(found.stamp.as_bytes()))
         };
-        let interpreter = match from_cache() {
+        let mut interpreter = match from_cache() {
             Some(interpreter) => interpreter,
             None => {
                 let report =
@@ -90,6 +91,14 @@ impl Interpreters {
                 found
             }
         };
+        if let Some((top, program)) = venv {
+            let versions = fs::read_dir(top.join("lib")).into_iter().flatten().flatten();
+            interpreter.depends_on.extend(versions.map(|version| version.path().join("site-packages")));
+            interpreter.depends_on.push(top.clone());
+            interpreter.readable.push(top);
+            interpreter.program = program;
+            interpreter.stamp = stamp(&launcher, &interpreter);
+        }
         Ok(known.insert(Arc::new(interpreter)).clone())
     }
 }

@@ -6,6 +6,7 @@ mod confine;
 mod exchange;
 mod gate;
 mod interpreter;
+mod planted;
 mod pool;
 mod pools;
 mod program;

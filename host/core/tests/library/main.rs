@@ -8,3 +8,4 @@ mod support;
 mod warm;
 #[cfg(feature = "wasi")]
 mod wasi;
+mod workspace;
