@@ -14,6 +14,7 @@ const NativePromise = Promise;
  * @property {string} [id]
  * @property {string | null} [name]
  * @property {string | null} [module_dir]
+ * @property {string | null} [packages]
  * @property {boolean} [script]
  * @property {Record<string, string>} [env]
  * @property {number} [timeout_ms]

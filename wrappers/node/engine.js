@@ -24,7 +24,8 @@ function useGlobalPackages() {
 }
 
 /** @param {import("./call.js").Settings} settings @returns {import("./load.js").Engine} */
-function createEngine({ filename, module_dir: folder, script }) {
+function createEngine({ filename, module_dir: folder, script, packages }) {
+  if (packages) require("./packages.js").usePackages(packages);
   const location = folder ? path.join(folder, path.basename(filename)) : path.resolve(filename);
   const module = new Module(script ? "." : location);
   module.filename = location;

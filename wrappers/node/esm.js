@@ -10,6 +10,7 @@ const vm = require("node:vm");
 /** @type {any} */
 const Module = require("node:module");
 const { COMMONJS_PARAMETERS } = require("./engine.js");
+const { declaredFolder } = require("./packages.js");
 
 /** Modules by path, or nothing for a file that Node loads. @type {Map<string, any>} */
 const neighbours = new Map();
@@ -53,6 +54,8 @@ function nativeImport(location, specifier, attributes) {
 async function importPackage(location, specifier, attributes) {
   // The importer takes a name of its own, so that Node never mistakes it for the user's file.
   const beside = (/** @type {string} */ file) => path.join(path.dirname(file), path.basename(__filename));
+  const declared = declaredFolder(specifier);
+  if (declared) return nativeImport(beside(declared), specifier, attributes);
   try {
     return await nativeImport(beside(location), specifier, attributes);
   } catch (thrown) {

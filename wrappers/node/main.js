@@ -9,6 +9,7 @@ const { createHandler, runCall, runScript, setUpProcess } = require("./process.j
 
 const REQUESTS = 3;
 const ANSWERS = 4;
+const PACKAGES = "--packages=";
 const { parse } = JSON;
 const { setImmediate } = globalThis;
 // Without running the handler's `exit` listeners, which could write after its result.
@@ -82,7 +83,12 @@ function main() {
   );
   const start = () => serve(channel, () => quit(0));
   setUpProcess();
-  if (process.argv.includes("--warm")) rehearse(start);
+  const packages = process.argv.find((argument) => argument.startsWith(PACKAGES));
+  if (packages) {
+    muteLogs(true);
+    const loading = require("./packages.js").preload(parse(packages.slice(PACKAGES.length)));
+    loading.then(() => setImmediate(rehearse, start));
+  } else if (process.argv.includes("--warm")) rehearse(start);
   else setImmediate(start); // outside Node's loading of this file, so that a script's errors are plain uncaught ones
 }
 

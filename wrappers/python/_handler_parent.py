@@ -1,7 +1,8 @@
 """The warm parent: imports what calls need, then forks a process for each request on descriptor 3.
 
 It never sees a call's source, input or secrets. It knows nothing of confinement either: each child replays the
-system calls of a plan that the host wrote. Arguments: that plan as JSON, then the modules to import.
+system calls of a plan that the host wrote. Arguments: that plan as JSON, `--packages=JSON` if there are any,
+then the modules to import.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 _REQUESTS = 3
 _MOST_DESCRIPTORS = 24
+_IMPORT_SECONDS = 60
 _PIDFD_OPEN = ctypes.c_long(434)
 _libc = ctypes.PyDLL(None, use_errno=True)
 _syscall = _libc.syscall
@@ -150,6 +152,28 @@ def _serve(plan: dict[str, list[Step]]) -> None:
                 os.close(descriptor)
 
 
+def _import_packages(task: dict[str, list[str]]) -> None:
+    """No call waits for this, and if the parent dies of it, calls start their own interpreters."""
+    signals: Any = __import__("_signal")
+    environment: Any = type(os.environ)
+    read, late = environment.__getitem__, set(task["variables"])
+
+    def read_unless_late(self: object, name: str | bytes) -> object:
+        if os.fsdecode(name) in late:
+            os._exit(0)  # the package would keep a value that calls do not have
+        return read(self, name)
+
+    environment.__getitem__ = read_unless_late
+    signals.alarm(_IMPORT_SECONDS)
+    for module in task["import"]:
+        try:  # noqa: SIM105
+            __import__(module)
+        except BaseException:
+            pass  # a call that needs it meets the same failure
+    signals.alarm(0)
+    environment.__getitem__ = read
+
+
 def main() -> None:
     plan, *modules = sys.argv[1:]
     del sys.argv[1:]
@@ -158,7 +182,10 @@ def main() -> None:
         pass
     _handler_main.prepare()
     for module in modules:
-        __import__(module)
+        if module.startswith("--packages="):
+            _import_packages(json.loads(module.partition("=")[2]))
+        else:
+            __import__(module)
     sys.stdout.flush()
     # Libraries that start threads on import, as OpenBLAS does, stop them before a fork.
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="__main__", message=".*multi-threaded")

@@ -6,6 +6,7 @@ It prints a mark, a line of JSON, and then each compiled module.
 from __future__ import annotations
 
 import contextlib
+import importlib.machinery
 import importlib.util
 import json
 import marshal
@@ -43,6 +44,7 @@ def main() -> None:
     facts = {
         "program": sys.executable,
         "version": "Python " + sys.version.split()[0],
+        "abi": importlib.machinery.EXTENSION_SUFFIXES[0],
         "readable": sorted(filter(os.path.exists, readable | {*search_path, customizer or sys.executable})),
         # A new .pth file changes its folder, and with it what the interpreter reads.
         "depends_on": [*search_path, *user_site, os.path.join(sys.prefix, "pyvenv.cfg")],

@@ -6,10 +6,10 @@ mod python;
 mod session;
 mod wasi;
 
-pub use node::{JS_SHARED, NODE_ARGS, NODE_FILES, NODE_PROBE, node_standalone};
-pub use python::{PYTHON_FILES, PYTHON_PROBE, PYTHON_SHARED, python_standalone};
+pub use node::{JS_SHARED, NODE_ARGS, NODE_FILES, NODE_INSTALLER, NODE_PROBE, node_standalone};
+pub use python::{PYTHON_FILES, PYTHON_INSTALLER, PYTHON_PROBE, PYTHON_SHARED, python_standalone};
 pub use session::{SESSION_FILES, SESSION_LOCAL_SETUP, SESSION_REMOTE_KEEPER, SESSION_REMOTE_SETUP};
-pub use wasi::{WASI_JS_BOOT, WASI_PYTHON_BOOT, WASI_PYTHON_FILES};
+pub use wasi::{WASI_JS_BOOT, WASI_PYTHON_BOOT, WASI_PYTHON_FILES, WASI_PYTHON_INSTALLER};
 
 /// One file of a wrapper.
 #[derive(Clone, Copy, Debug)]

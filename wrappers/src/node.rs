@@ -36,6 +36,7 @@ macro_rules! program {
                 "call.js",
                 "channel.js",
                 "logs.js",
+                "packages.js",
                 "engine.js",
                 "esm.js",
                 "process.js",
@@ -52,11 +53,14 @@ macro_rules! program {
 /// Start from `require("./call.js").Handler`.
 pub const JS_SHARED: &str = bundle!("values.js", "load.js", "errors.js", "call.js");
 
-/// What a Node process runs: `node NODE_ARGS main.cjs [--warm]`.
+/// What a Node process runs: `node NODE_ARGS main.cjs [--warm [--packages=JSON]]`.
 pub const NODE_FILES: &[File] = &[File { name: "main.cjs", text: program!("main.js") }];
 
 /// The program that describes an interpreter.
 pub const NODE_PROBE: File = File { name: "probe.js", text: include_str!("../node/probe.js") };
+
+/// The program that installs packages with npm.
+pub const NODE_INSTALLER: File = File { name: "install.cjs", text: include_str!("../node/install.js") };
 
 /// Node's flags. This one lets a source with no file load as an ES module.
 pub const NODE_ARGS: &[&str] = &["--experimental-vm-modules"];

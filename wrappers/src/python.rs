@@ -17,6 +17,9 @@ pub const PYTHON_FILES: &[File] = &[VALUES, CONVERT, LOAD, CALL, ERRORS, SCRIPT,
 /// The program that describes an interpreter and compiles [`PYTHON_FILES`] for it.
 pub const PYTHON_PROBE: File = embed!("probe.py");
 
+/// The program that installs packages with uv or pip.
+pub const PYTHON_INSTALLER: File = embed!("install.py");
+
 const PARENT: File = embed!("_handler_parent.py");
 const VALUES: File = embed!("_handler_values.py");
 const CONVERT: File = embed!("_handler_convert.py");

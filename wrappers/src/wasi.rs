@@ -51,3 +51,7 @@ pub const WASI_JS_BOOT: &str = javascript![
     "unsupported.js",
     "url.js"
 ];
+
+/// The handler that prepares installed packages for the embedded Python.
+pub const WASI_PYTHON_INSTALLER: File =
+    File { name: "prepare_packages.py", text: include_str!("../wasi/python/prepare_packages.py") };

@@ -7,6 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer};
 
 use crate::json::decode_text;
+use crate::packages::Access;
 use crate::{Ceiling, Error, Grants, Json, Language, Policy, Request, Runtime, Secret};
 
 /// The body of `POST /v1/run` and of `handler run --request`: `{language, source}` or `{handler}`, and options.
@@ -37,6 +38,8 @@ pub struct RequestBody {
     pub require_object: Option<bool>,
     /// `"null"` turns NaN and infinity in the result into `null`; the default is `"error"`.
     pub nan: Option<String>,
+    /// Packages besides those that the source declares, such as `pandas>=2` or `lodash@4`.
+    pub packages: Option<Vec<String>>,
     /// Grants in place of the operator's, and within them.
     pub grants: Option<Grants>,
     /// Environment variables, by name.
@@ -77,7 +80,14 @@ impl RequestBody {
         policy: &Policy,
         ceiling: &Ceiling,
     ) -> Result<Request, Error> {
-        let mut request = self.take_handler(named)?;
+        let packages = self.packages.take().unwrap_or_default();
+        let access = match named {
+            _ if ceiling.allow_install => Access::Install,
+            Some(_) if packages.is_empty() => Access::Cached,
+            _ => Access::BaseOnly,
+        };
+        let mut request = packages.into_iter().fold(self.take_handler(named)?, Request::package);
+        request.package_access = access;
         let mut policy = policy.clone();
         if let Some(runtime) = self.runtime {
             policy.runtime = runtime;

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::functions::Functions;
-use crate::{Host, Places, Policy};
+use crate::{Host, Language, Places, Policy};
 
 /// A slow step that is no part of any call's time, such as assembling an engine.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -34,6 +34,8 @@ pub(crate) struct Settings {
     pub(crate) spares: usize,
     pub(crate) idle_timeout: Duration,
     pub(crate) preload: Vec<String>,
+    pub(crate) base_packages: Vec<(Language, String)>,
+    pub(crate) install_timeout: Duration,
     pub(crate) python: Option<PathBuf>,
     pub(crate) node: Option<PathBuf>,
     pub(crate) places: Places,
@@ -78,6 +80,8 @@ impl Default for HostBuilder {
                 spares: cores.clamp(2, 8),
                 idle_timeout: Duration::from_secs(300),
                 preload: Vec::new(),
+                base_packages: Vec::new(),
+                install_timeout: Duration::from_secs(600),
                 python: None,
                 node: None,
                 places: Places::from_env(),
@@ -129,6 +133,18 @@ impl HostBuilder {
     /// Imports a Python module in the warm parent, so that calls find it loaded.
     pub fn preload(mut self, module: impl Into<String>) -> Self {
         self.settings.preload.push(module.into());
+        self
+    }
+
+    /// Gives every call in this language a package, written as for [`crate::Request::package`].
+    pub fn base_package(mut self, language: Language, package: impl Into<String>) -> Self {
+        self.settings.base_packages.push((language, package.into()));
+        self
+    }
+
+    /// Sets how long installing one set of packages may take. It is no part of a call's time. The default is 10 minutes.
+    pub fn install_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.install_timeout = timeout;
         self
     }
 

@@ -19,6 +19,9 @@ pub struct Ceiling {
     pub runtimes: Vec<Runtime>,
     /// Whether a request may ask for `reuse`. No by default.
     pub allow_reuse: bool,
+    /// Whether a request may have packages installed. No by default: it then gets the host's base packages, and a
+    /// named handler also gets the set that it declares, if that is in the cache.
+    pub allow_install: bool,
 }
 
 impl Default for Ceiling {
@@ -29,6 +32,7 @@ impl Default for Ceiling {
             max_memory: None,
             runtimes: vec![Runtime::Process, Runtime::Wasi],
             allow_reuse: false,
+            allow_install: false,
         }
     }
 }

@@ -95,6 +95,10 @@ pub(crate) fn for_refused_hosts(hosts: &[String]) -> String {
 }
 
 pub(crate) fn for_missing_module(module: &str, job: &Job) -> Option<String> {
+    for_missing_neighbour(module, job).or_else(|| crate::packages::for_missing_module(module, job))
+}
+
+fn for_missing_neighbour(module: &str, job: &Job) -> Option<String> {
     let folder = job.request.path.as_deref()?.parent()?;
     let stem = module.trim_start_matches("./").split(['.', '/']).next()?;
     let is_beside = module.starts_with(['.', '/'])

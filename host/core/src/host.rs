@@ -14,6 +14,7 @@ use crate::granted::Granted;
 use crate::job::{Ending, Job};
 use crate::logs::{Live, Logs};
 use crate::mask::Masker;
+use crate::packages::{Packages, Wanted};
 use crate::{
     Call, Error, HostBuilder, Json, Language, Load, Outcome, Places, Policy, Request, RunningCall, Runtime, process,
     wasi,
@@ -29,6 +30,7 @@ pub(crate) struct Shared {
     pub(crate) settings: Arc<Settings>,
     pub(crate) process: process::ProcessRuntime,
     pub(crate) wasi: wasi::WasiRuntime,
+    pub(crate) packages: Packages,
     admission: Arc<Admission>,
     /// Drives the blocking calls.
     blocking: OnceLock<std::io::Result<tokio::runtime::Runtime>>,
@@ -57,6 +59,7 @@ impl Host {
             admission: Admission::new(settings.concurrency, settings.queue),
             process: process::ProcessRuntime::new(settings.clone()),
             wasi: wasi::WasiRuntime::new(settings.clone()),
+            packages: Packages::new(),
             blocking: OnceLock::new(),
             settings,
         }))
@@ -76,7 +79,7 @@ impl Host {
     pub async fn run(&self, request: Request) -> Outcome {
         let mut job = self.job(request, false);
         match self.admit(&mut job) {
-            Ok(ticket) => self.execute(job, ticket).await,
+            Ok((ticket, wanted)) => self.execute(job, ticket, wanted).await,
             Err(error) => conclude(job, error.into(), None),
         }
     }
@@ -88,11 +91,11 @@ impl Host {
         let runtime = job.request.runtime(&job.policy);
         let state = match self.admit(&mut job) {
             Err(error) => State::Refused(Box::new(conclude(job, error.into(), None))),
-            Ok(ticket) => {
+            Ok((ticket, wanted)) => {
                 let (host, closer) = (self.clone(), CloseOnDrop(logs.clone()));
                 State::Running(tokio::spawn(async move {
                     let _closer = closer;
-                    host.execute(job, ticket).await
+                    host.execute(job, ticket, wanted).await
                 }))
             }
         };
@@ -129,12 +132,14 @@ impl Host {
     }
 
     /// Prepares for calls in a language and runtime under the host's policy, so that the first is as quick as the rest.
+    /// That includes installing the base packages.
     pub async fn warm(&self, language: Language, runtime: Runtime) -> Result<(), Error> {
+        let packages = self.packages_for(&Request::new(language, ""), runtime).await?;
         match (language, runtime) {
             (Language::Wasm, _) | (_, Runtime::Wasi) => self.0.wasi.warm(language).await,
             (_, Runtime::Process) => {
                 self.check_execution()?;
-                self.0.process.warm(language, self.policy()).await
+                self.0.process.warm(language, self.policy(), packages).await
             }
         }
     }
@@ -159,6 +164,7 @@ impl Host {
     /// Cancels every call, refuses further ones, and waits until no process or scratch folder is left.
     pub async fn shutdown(&self) {
         self.0.admission.close().await;
+        self.0.packages.close().await;
         self.0.process.shutdown().await;
     }
 
@@ -179,6 +185,7 @@ impl Host {
             functions: self.0.settings.functions.only(&request.functions),
             logs: Logs::new(&policy, live),
             granted: Granted::default(),
+            packages: None,
             cancel: CancellationToken::new(),
             admitted: Instant::now(),
             excused: Duration::ZERO,
@@ -187,18 +194,28 @@ impl Host {
         }
     }
 
-    fn admit(&self, job: &mut Job) -> Result<Ticket, Error> {
+    fn admit(&self, job: &mut Job) -> Result<(Ticket, Option<Wanted>), Error> {
         self.check_execution()?;
         job.request.validate(&job.policy)?;
         if let Some(name) = job.request.functions.iter().find(|name| !job.functions.contains(name)) {
             return Err(Error::invalid_request(format!("the host has no function named {name:?}")));
         }
+        let wanted = Wanted::by(&job.request, job.request.runtime(&job.policy), &self.0.settings)?;
         let ticket = self.0.admission.admit(&job.id, &job.request, job.request.runtime(&job.policy), &job.cancel)?;
         job.granted = Granted::resolve(&job.policy)?;
-        Ok(ticket)
+        Ok((ticket, wanted))
     }
 
-    async fn execute(&self, mut job: Job, mut ticket: Ticket) -> Outcome {
+    async fn execute(&self, mut job: Job, mut ticket: Ticket, wanted: Option<Wanted>) -> Outcome {
+        if let Some(wanted) = wanted {
+            match job.excuse(Box::pin(self.provide(wanted))).await {
+                Ok(Ok(set)) => job.packages = Some(set),
+                Ok(Err(error)) | Err(error) => {
+                    let wall = job.admitted.elapsed();
+                    return conclude(job, error.into(), Some(wall));
+                }
+            }
+        }
         let ending = match job.bounded(ticket.wait_for_slot()).await {
             Err(error) => error.into(),
             Ok(()) if job.cancel.is_cancelled() => crate::job::cancelled().into(),

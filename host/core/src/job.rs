@@ -11,6 +11,7 @@ use crate::error::size;
 use crate::functions::Functions;
 use crate::granted::Granted;
 use crate::logs::Logs;
+use crate::packages::Set;
 use crate::{Error, ErrorKind, Json, OutputFile, Policy, Protection, Request, Runtime, SandboxMode};
 
 /// Stands in for a time limit too long to add to an instant.
@@ -22,6 +23,7 @@ pub(crate) struct Job {
     pub(crate) request: Request,
     pub(crate) policy: Arc<Policy>,
     pub(crate) granted: Granted,
+    pub(crate) packages: Option<Arc<Set>>,
     /// The host functions that this call may use.
     pub(crate) functions: Functions,
     pub(crate) logs: Logs,
@@ -161,13 +163,16 @@ impl Job {
     /// The payload of the `run` frame. `env` is added to the policy's variables, which win.
     pub(crate) fn run_frame<'a>(&'a self, env: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
         let request = &self.request;
-        let env: BTreeMap<_, _> = env.into_iter().chain(self.policy.variables()).collect();
+        let mut env: BTreeMap<_, _> = env.into_iter().chain(self.policy.variables()).collect();
+        let search_path = self.packages.as_ref().map(|set| set.search_path(|name| Some(env.get(name)?.to_string())));
+        env.extend(search_path.as_ref().map(|(name, value)| (*name, value.as_str())));
         let filename = request.path.as_deref().map(std::path::Path::to_string_lossy);
         serde_json::json!({
             "id": self.id,
             "name": request.display_name().unwrap_or("handler"),
             "filename": filename.as_deref().unwrap_or(request.language.default_filename()),
             "module_dir": self.module_dir().as_deref().map(std::path::Path::to_string_lossy),
+            "packages": self.packages.as_ref().map(|set| set.folder().to_string_lossy()),
             "script": request.script,
             "env": env,
             "timeout_ms": self.time_left().as_millis() as u64,

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use crate::error::size;
 use crate::files::InputFile;
 use crate::json::decode_text;
+use crate::packages::Access;
 use crate::{Error, Json, Language, Policy, Runtime};
 
 /// A handler and what to call it with. Cloning is cheap: the source and the input are shared.
@@ -34,6 +35,8 @@ pub struct Request {
     pub(crate) reuse: Option<String>,
     pub(crate) functions: Vec<String>,
     pub(crate) whole_logs: bool,
+    pub(crate) packages: Vec<String>,
+    pub(crate) package_access: Access,
 }
 
 impl Request {
@@ -57,6 +60,8 @@ impl Request {
             reuse: None,
             functions: Vec::new(),
             whole_logs: false,
+            packages: Vec::new(),
+            package_access: Access::Install,
         }
     }
 
@@ -110,6 +115,13 @@ impl Request {
     /// Sets the caller's own deadline, which wins if it is earlier than the policy's time limit.
     pub fn deadline(mut self, deadline: Instant) -> Self {
         self.deadline = Some(deadline);
+        self
+    }
+
+    /// Adds a package to those that the source declares: a registry's name and versions, such as `pandas>=2` or
+    /// `lodash@4`. The first call that needs a set of packages installs it.
+    pub fn package(mut self, package: impl Into<String>) -> Self {
+        self.packages.push(package.into());
         self
     }
 

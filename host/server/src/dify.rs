@@ -19,6 +19,7 @@ use crate::{Sidecar, gate, reply};
 
 const API: &str = "dify";
 const LIST_PACKAGES: &str = include_str!("list_packages.py");
+const LIST_NODE_PACKAGES: &str = include_str!("list_packages.js");
 
 pub(crate) fn routes() -> Router<Arc<Sidecar>> {
     Router::new().route("/v1/sandbox/run", post(run)).route("/v1/sandbox/dependencies", get(dependencies))
@@ -125,11 +126,11 @@ struct Wanted {
     language: String,
 }
 
-/// Lists the packages as a call sees them. Dify's own sandbox knows this for Python alone.
+/// Lists the packages as a call sees them.
 async fn dependencies(State(sidecar): State<Arc<Sidecar>>, query: Result<Query<Wanted>, QueryRejection>) -> Response {
     let request = match query.map_err(malformed).and_then(|wanted| language(&wanted.language)) {
         Ok(Language::Python) => handler_host::Request::new(Language::Python, LIST_PACKAGES),
-        Ok(_) => return success(serde_json::json!({"dependencies": []})),
+        Ok(language) => handler_host::Request::new(language, LIST_NODE_PACKAGES),
         Err(error) => return refusal(&sidecar, &error),
     };
     sidecar.run(API, None, None, request).await.into_result().map_or_else(|error| failure(&error), success)

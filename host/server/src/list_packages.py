@@ -4,5 +4,6 @@ from importlib.metadata import distributions
 
 
 def handler(_input: object) -> dict[str, list[dict[str, str]]]:
-    found = {(package.metadata["Name"], package.version) for package in distributions() if package.metadata["Name"]}
-    return {"dependencies": [{"name": name, "version": version} for name, version in sorted(found)]}
+    # Of two with one name, an import finds the first.
+    found = {package.metadata["Name"]: package.version for package in reversed(list(distributions()))}
+    return {"dependencies": [{"name": name, "version": version} for name, version in sorted(filter(all, found.items()))]}

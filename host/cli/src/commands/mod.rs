@@ -1,6 +1,7 @@
 //! One module for each subcommand, with its `Args` and its `main`.
 
 pub(crate) mod agent;
+mod cache;
 mod check;
 pub(crate) mod exec;
 pub(crate) mod mcp;
@@ -39,6 +40,8 @@ pub(crate) enum Command {
     Agent(agent::Args),
     /// Build the WASI engines now, so that no call waits for them
     Warm(warm::Args),
+    /// List, prune or fill the cache of packages
+    Cache(cache::Args),
     /// Print a language's wrapper, which runs on its own
     Wrapper(wrapper::Args),
     /// Print a shell's completion script
@@ -67,6 +70,7 @@ impl Command {
             Self::Agent(args) => agent::main(args),
             Self::ExecForCaller => exec::other_user::main(),
             Self::Warm(args) => warm::main(args),
+            Self::Cache(args) => cache::main(args),
             Self::Wrapper(args) => wrapper::main(args),
             Self::Completions(args) => reference::completions(args),
             Self::Man(args) => reference::man(args),

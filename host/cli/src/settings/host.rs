@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use handler_host::HostBuilder;
+use handler_host::{HostBuilder, Language};
 
 use super::{Program, section};
 
@@ -27,6 +27,12 @@ section! {
         idle_timeout: Option<Duration>,
         /// Python modules that the warm parent imports, so that calls find them loaded.
         preload: Option<Vec<String>>,
+        /// Packages that every Python call gets, such as `jinja2`.
+        python_packages: Option<Vec<String>>,
+        /// Packages that every JavaScript call gets, such as `lodash@4`.
+        node_packages: Option<Vec<String>>,
+        /// How long installing one set of packages may take. Default: 10m.
+        install_timeout: Option<Duration>,
         /// Where engines, packages and facts about interpreters are kept. Default: `$XDG_CACHE_HOME/handler`.
         cache_dir: Option<PathBuf>,
         /// Use Landlock as a kernel with this ABI version offers it, to see how an older machine behaves; 0 is none.
@@ -44,6 +50,12 @@ impl HostSettings {
         let builder = settings.spares.into_iter().fold(builder, HostBuilder::spares);
         let builder = settings.idle_timeout.into_iter().fold(builder, HostBuilder::idle_timeout);
         let builder = settings.landlock_abi.into_iter().fold(builder, HostBuilder::max_landlock_abi);
+        let mut builder = settings.install_timeout.into_iter().fold(builder, HostBuilder::install_timeout);
+        for (language, packages) in
+            [(Language::Python, settings.python_packages), (Language::Node, settings.node_packages)]
+        {
+            builder = packages.into_iter().flatten().fold(builder, |builder, it| builder.base_package(language, it));
+        }
         settings.preload.into_iter().flatten().fold(builder, HostBuilder::preload)
     }
 }

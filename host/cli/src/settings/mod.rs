@@ -160,6 +160,7 @@ impl Settings {
         ceiling.grantable.read = set.read.unwrap_or_default();
         ceiling.grantable.write = set.write.unwrap_or_default();
         ceiling.grantable.net = set.net.unwrap_or_default();
+        ceiling.allow_install = set.install.unwrap_or(false);
         ceiling.max_timeout = set.max_timeout.unwrap_or(ceiling.max_timeout);
         ceiling.max_memory = set.max_memory.map(|Size(bytes)| bytes);
         ceiling.runtimes = set.runtimes.unwrap_or(ceiling.runtimes);

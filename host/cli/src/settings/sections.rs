@@ -49,6 +49,8 @@ section! {
         write: Option<Vec<PathBuf>>,
         /// Hosts that a request may be granted.
         net: Option<Vec<NetGrant>>,
+        /// Whether a request may have packages installed. Default: false, but true for `run --request`.
+        install: Option<bool>,
         /// The cap on a request's time limit, unless `timeout` is longer. Default: 300s.
         max_timeout: Option<Duration>,
         /// The cap on a request's memory limit. Default: `memory`.

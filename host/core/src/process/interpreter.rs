@@ -39,6 +39,9 @@ pub(crate) struct Interpreter {
     pub(crate) program: PathBuf,
     /// Such as `Python 3.12.1`.
     pub(crate) version: String,
+    /// What native packages must be built for, beyond its version.
+    #[serde(default)]
+    pub(crate) abi: String,
     /// What it reads to run: its library, its packages and the shared libraries that it loads.
     pub(crate) readable: Vec<PathBuf>,
     /// What it needs set to find its packages.

@@ -25,6 +25,7 @@ pub(crate) use self::program::{Enclosure, Exit, Program};
 use crate::builder::Settings;
 use crate::granted::Granted;
 use crate::job::{Ending, Job};
+use crate::packages::Set;
 use crate::{Error, Language, Load, Policy};
 
 /// Ends a hint with the way out that needs neither an interpreter, a temp dir nor the kernel's help.
@@ -46,8 +47,9 @@ impl ProcessRuntime {
     }
 
     async fn try_run(&self, job: &mut Job) -> Result<Ending, Error> {
-        let (policy, recipe) =
-            (job.policy.clone(), Recipe::new(job.request.language, &job.policy, job.granted.clone()));
+        let policy = job.policy.clone();
+        let recipe = Recipe::new(job.request.language, &policy, job.granted.clone());
+        let recipe = recipe.with_packages(job.packages.clone(), &job.request.source, &policy);
         let mut attempt = 0;
         loop {
             attempt += 1;
@@ -104,8 +106,14 @@ impl ProcessRuntime {
         blocking(move || pools.interpreters.get(language, &pools.confiner.settings)).await
     }
 
-    pub(crate) async fn warm(&self, language: Language, policy: &Policy) -> Result<(), Error> {
-        let pool = self.pools.get(&Recipe::new(language, policy, Granted::resolve(policy)?), policy).await?;
+    pub(crate) async fn warm(
+        &self,
+        language: Language,
+        policy: &Policy,
+        packages: Option<Arc<Set>>,
+    ) -> Result<(), Error> {
+        let recipe = Recipe::new(language, policy, Granted::resolve(policy)?).with_packages(packages, b"", policy);
+        let pool = self.pools.get(&recipe, policy).await?;
         pool.expect_calls();
         pool.top_up();
         Ok(())

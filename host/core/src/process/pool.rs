@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use handler_sandbox::{self as sandbox, Command, Leader, Sandbox};
 
@@ -12,6 +12,7 @@ use super::interpreter::Interpreters;
 use super::system;
 use super::worker::{SLOTS, Worker};
 use crate::granted::Granted;
+use crate::packages::{self, Set};
 use crate::{Error, Language, Policy, lock};
 
 /// Variables that an interpreter or its libraries read only as they load, by how their names start.
@@ -28,13 +29,27 @@ pub(super) struct Recipe {
     pub(super) confinement: Confinement,
     /// Never a secret: a warm parent sees these.
     env: Vec<(String, String)>,
+    /// Held for as long as the pool lives, so that the set is not pruned.
+    packages: Option<Arc<Set>>,
+    /// The argument that has a warm process import them.
+    package_imports: Option<String>,
+}
+
+fn is_read_at_start(name: &str) -> bool {
+    READ_AT_START.iter().any(|start| name.starts_with(start))
 }
 
 impl Recipe {
     pub(super) fn new(language: Language, policy: &Policy, granted: Granted) -> Self {
-        let env = policy.env.iter().filter(|(name, _)| READ_AT_START.iter().any(|start| name.starts_with(start)));
+        let env = policy.env.iter().filter(|(name, _)| is_read_at_start(name));
         let env = env.map(|(name, value)| (name.clone(), value.clone())).collect();
-        Self { language, confinement: Confinement::new(policy, granted), env }
+        Self { language, confinement: Confinement::new(policy, granted), env, packages: None, package_imports: None }
+    }
+
+    pub(super) fn with_packages(self, packages: Option<Arc<Set>>, source: &[u8], policy: &Policy) -> Self {
+        let imports =
+            packages.as_ref().and_then(|set| packages::preload_argument(set, source, policy, is_read_at_start));
+        Self { packages, package_imports: imports, ..self }
     }
 }
 
@@ -47,6 +62,8 @@ pub(super) struct Pool {
     ahead: Command,
     parent: Option<Command>,
     parent_started: OnceLock<Result<(), sandbox::Error>>,
+    /// Whether the parent has yet to get past importing packages, which may be slow, hang or crash.
+    parent_unproven: AtomicBool,
     spares: Mutex<VecDeque<Worker>>,
     wanted_spares: usize,
     /// A pool warms up from its second call, so that grants which are used once cost no more than one process.
@@ -65,7 +82,9 @@ impl Pool {
         let (settings, confinement) = (&confiner.settings, &recipe.confinement);
         let interpreter = interpreters.get(recipe.language, settings)?;
         let needs = Needs {
-            readable: interpreter.readable.clone(),
+            readable: (interpreter.readable.iter().cloned())
+                .chain(recipe.packages.as_ref().map(|set| set.folder().to_owned()))
+                .collect(),
             support_files: interpreter.wrapper.clone(),
             terminal: false,
         };
@@ -74,6 +93,10 @@ impl Pool {
         let mut env = system::environment(confinement.inherit_env, confinement.network, interpreter.program.parent());
         let own = interpreter.env.iter().chain(recipe.env.iter().map(|(name, value)| (name, value)));
         env.extend(own.map(|(name, value)| (name.into(), value.into())));
+        let given = |name: &str| Some(env.get(&OsString::from(name))?.to_str()?.to_owned());
+        let search_path = recipe.packages.as_ref().map(|set| set.search_path(given));
+        env.extend(search_path.map(|(name, value)| (name.into(), value.into())));
+        let imports = recipe.package_imports.as_slice();
         let command = |flags: &[&str], file: &str, arguments: &[String]| {
             let program = [interpreter.program.clone().into()].into_iter().chain(flags.iter().map(OsString::from));
             let argv =
@@ -85,17 +108,22 @@ impl Pool {
             let flags = ["-u", "-B", "-X", "utf8"];
             let direct = command(&flags, "_handler_main.pyc", &[]);
             let parent = (interpreter.forks && settings.spares > 0).then(|| {
-                command(&flags, "_handler_parent.pyc", &[&[sandbox.fork_plan(SLOTS)], &settings.preload[..]].concat())
+                command(
+                    &flags,
+                    "_handler_parent.pyc",
+                    &[&[sandbox.fork_plan(SLOTS)], imports, &settings.preload].concat(),
+                )
             });
             (direct.clone(), direct, parent)
         } else {
             let flags = handler_wrappers::NODE_ARGS;
-            (command(flags, "main.cjs", &[]), command(flags, "main.cjs", &["--warm".into()]), None)
+            (command(flags, "main.cjs", &[]), command(flags, "main.cjs", &[&["--warm".into()], imports].concat()), None)
         };
         let preloads = parent.is_some() && !settings.preload.is_empty();
         Ok(Self {
             on_demand,
             ahead,
+            parent_unproven: AtomicBool::new(parent.is_some() && !imports.is_empty()),
             parent,
             parent_started: OnceLock::new(),
             spares: Mutex::default(),
@@ -123,6 +151,15 @@ impl Pool {
     /// A process that no call has touched: the oldest spare, or else a new one.
     pub(super) fn take(&self) -> Result<Worker, sandbox::Error> {
         let warm = self.calls.fetch_add(1, Ordering::Relaxed) > 0;
+        if self.parent_unproven.load(Ordering::Relaxed) {
+            let mut spares = lock(&self.spares);
+            spares.retain_mut(Worker::is_alive);
+            if !spares.iter().any(|spare| spare.state.started) {
+                drop(spares);
+                return self.spawn(false, &self.on_demand);
+            }
+            self.parent_unproven.store(false, Ordering::Relaxed);
+        }
         loop {
             let Some(mut spare) = lock(&self.spares).pop_front() else { return self.spawn(warm, &self.on_demand) };
             if spare.is_alive() {

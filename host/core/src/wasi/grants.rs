@@ -26,6 +26,7 @@ pub(super) fn mount(name: &Path, real: &Path, writable: bool) -> Mount {
 /// Every mount but the scratch folders.
 pub(super) fn mounts(job: &Job, settings: &Settings, scratch_root: Option<PathBuf>) -> Result<Vec<Mount>, Error> {
     let mut mounts = if job.request.language == Language::Wasm { Vec::new() } else { SYSTEM.clone() };
+    mounts.extend(job.packages.as_ref().map(|set| mount(set.folder(), set.folder(), set.writable)));
     if job.granted.paths.is_empty() {
         return Ok(mounts);
     }

@@ -56,6 +56,9 @@ pub(crate) struct Args {
     /// Copy the files that the call makes in its scratch folder into this folder
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// Install a package for the call, such as pandas>=2 or lodash@4 (repeatable)
+    #[arg(long = "with", value_name = "PACKAGE")]
+    packages: Vec<String>,
     /// Make a call for each line of JSON in the input, and print a line for each, in order
     #[arg(long, conflicts_with_all = ["input", "request"])]
     lines: bool,
@@ -113,7 +116,7 @@ impl Args {
 
     fn request(&self, settings: &Settings, policy: &Policy) -> Result<Request, Error> {
         match &self.request {
-            Some(path) => Ok(self.with_files(read_request(Input::named(path), settings, policy)?)),
+            Some(path) => Ok(self.with_extras(read_request(Input::named(path), settings, policy)?)),
             None if self.lines => self.handler(),
             None => Ok(self.handler()?.input(self.input().read_json(policy.limits.max_input)?)),
         }
@@ -133,10 +136,11 @@ impl Args {
             _ => return Err(invalid("name a handler's file, or pass --lang and -e")),
         };
         let nan_as_null = self.nan.as_deref() == Some("null");
-        Ok(self.with_files(request.require_object(self.require_object).nan_as_null(nan_as_null)))
+        Ok(self.with_extras(request.require_object(self.require_object).nan_as_null(nan_as_null)))
     }
 
-    fn with_files(&self, request: Request) -> Request {
+    fn with_extras(&self, request: Request) -> Request {
+        let request = self.packages.iter().fold(request, Request::package);
         self.out.iter().fold(self.files.iter().fold(request, Request::file), Request::output_dir)
     }
 
@@ -161,5 +165,6 @@ fn read_request(input: Input, settings: &Settings, policy: &Policy) -> Result<Re
     let mut ceiling = settings.ceiling();
     // The one call has the process to itself, so a body written for a server needs no change.
     ceiling.allow_reuse = true;
+    ceiling.allow_install = settings.sections.grantable.install.unwrap_or(true);
     body.into_request(None, policy, &ceiling)
 }

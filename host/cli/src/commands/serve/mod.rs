@@ -33,6 +33,9 @@ pub(crate) struct Args {
     /// Let requests share a process by naming a reuse key
     #[arg(long)]
     allow_reuse: bool,
+    /// Install the packages that requests and their sources ask for
+    #[arg(long)]
+    allow_install: bool,
     #[command(flatten)]
     policy: PolicyFlags,
 }
@@ -49,6 +52,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
         allow_reuse: args.allow_reuse.then_some(true),
         ..ServeSettings::default()
     });
+    settings.sections.grantable.install.overlay(args.allow_install.then_some(true));
     let _logs = logging::start(settings.sections.serve.log_level)?;
     allow_many_descriptors();
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build();
@@ -169,7 +173,9 @@ async fn probe(host: Host) {
     }
     for language in [Language::Python, Language::Node] {
         match host.warm(language, host.policy().runtime).await {
-            Err(error) if report.ok => tracing::warn!(%language, cause = error.message, "cannot warm up"),
+            Err(error) if report.ok || error.kind != ErrorKind::Unavailable => {
+                tracing::warn!(%language, cause = error.message, "cannot warm up")
+            }
             _ => {}
         }
     }

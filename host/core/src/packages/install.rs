@@ -1,0 +1,181 @@
+//! Builds one set: claims it, runs the installer under a supervisor, and commits what that made.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use handler_wrappers::{NODE_INSTALLER, PYTHON_INSTALLER};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::unix::pipe;
+use tokio_util::sync::CancellationToken;
+
+use super::store::{Claim, Contents, FILES, FORMAT, Record, Set};
+use super::{Order, wasi};
+use crate::process::{Enclosure, Needs, Program, blocking};
+use crate::{Error, ErrorKind, Host, Language, Limits, Policy, Runtime, SandboxMode};
+
+/// How an installer's script marks a line of progress, and its exit code for "there is no installer".
+const STEP: &str = "handler-step ";
+const NO_INSTALLER: i32 = 69;
+const REASON_LINES: usize = 20;
+const CLAIM_POLL: Duration = Duration::from_millis(50);
+
+pub(super) struct Install {
+    pub(super) host: Host,
+    pub(super) order: Order,
+    /// Cancelled when no call waits any more.
+    pub(super) abandoned: CancellationToken,
+}
+
+impl Install {
+    pub(super) async fn run(&self) -> Result<Arc<Set>, Error> {
+        let limit = self.host.0.settings.install_timeout;
+        let stop = self.abandoned.child_token();
+        let work = self.claim_and_build(&stop);
+        tokio::pin!(work);
+        let result = match tokio::time::timeout(limit, &mut work).await {
+            Ok(result) => result,
+            Err(_) => {
+                stop.cancel();
+                let late = format!("it took longer than {}", humantime::format_duration(limit));
+                work.await.map_err(|_| self.failure(&late).with_hint("raise the install_timeout setting"))
+            }
+        };
+        self.report(if result.is_ok() { "done" } else { "failed" }, true);
+        result
+    }
+
+    fn report(&self, step: &str, done: bool) {
+        self.host.0.settings.report_progress(format!("installing {}: {step}", self.order.names()), done);
+    }
+
+    fn failure(&self, why: &str) -> Error {
+        Error::new(ErrorKind::Dependency, format!("cannot install {}: {why}", self.order.names()))
+    }
+
+    /// Whatever it started is dead, and whatever it wrote is gone, by the time it fails.
+    async fn claim_and_build(&self, stop: &CancellationToken) -> Result<Arc<Set>, Error> {
+        let (order, packages) = (&self.order, &self.host.0.packages);
+        let mut waited = 0;
+        let claim = loop {
+            let claim = order.store.claim(&order.key).map_err(|why| order.cache_error(&why));
+            match (packages.find(order)?, claim) {
+                (Some(set), _) => return Ok(set),
+                (None, Ok(Some(claim))) => break Arc::new(claim),
+                (None, claim) => drop(claim?),
+            }
+            waited += 1;
+            if waited == 2 {
+                self.report("waiting for another process to do it", false);
+            }
+            until(stop, tokio::time::sleep(CLAIM_POLL)).await?;
+        };
+        let built = self.build(&claim, stop).await;
+        // Opened under the claim, so that no prune can come first.
+        let set = built.and_then(|()| packages.find(order)?.ok_or_else(|| self.failure("its record cannot be read")));
+        let _ = tokio::task::spawn_blocking(move || drop(claim)).await;
+        set
+    }
+
+    async fn build(&self, claim: &Arc<Claim>, stop: &CancellationToken) -> Result<(), Error> {
+        let (order, cache_error) = (&self.order, |why: io::Error| self.order.cache_error(&why));
+        let _turn = until(stop, self.host.0.packages.turns.acquire()).await?;
+        let ours = claim.clone();
+        blocking(move || Ok(ours.begin())).await?.map_err(cache_error)?;
+        self.run_installer(&claim.partial, stop).await?;
+        let report = claim.partial.join("contents.json");
+        let contents = std::fs::read(&report).and_then(|bytes| std::fs::remove_file(&report).map(|()| bytes));
+        let contents: Contents = serde_json::from_slice(&contents.map_err(cache_error)?)
+            .map_err(|why| self.failure(&format!("the installer's report is not valid: {why}")))?;
+        if (order.language, order.runtime) == (Language::Python, Runtime::Wasi) {
+            self.report("compiling for WASI", false);
+            wasi::prepare(&self.host, claim, &contents, stop).await?;
+        }
+        let (target, requested) = (order.target.clone(), order.requirements.iter().map(|it| it.text()).collect());
+        let (ours, record) = (claim.clone(), Record { version: FORMAT, target, requested, bytes: 0, contents });
+        blocking(move || Ok(ours.commit(record))).await?.map_err(cache_error)
+    }
+
+    async fn run_installer(&self, folder: &Path, stop: &CancellationToken) -> Result<(), Error> {
+        let (writer, reader) = pipe::pipe().map_err(|why| Error::internal(format!("cannot open a pipe: {why}")))?;
+        let (_enclosure, program) = self.start(folder, writer).await?;
+        let mut said = Vec::new();
+        let listen = async {
+            let mut lines = BufReader::new(reader).split(b'\n');
+            while let Ok(Some(line)) = lines.next_segment().await {
+                let line = String::from_utf8_lossy(&line[..line.len().min(1000)]);
+                match without_credentials(line.trim_end()) {
+                    line if line.is_empty() => {}
+                    line if line.starts_with(STEP) => self.report(&line[STEP.len()..], false),
+                    line => said.push(line),
+                }
+                said.drain(..said.len().saturating_sub(REASON_LINES));
+            }
+        };
+        let Ok((exit, ())) = until(stop, async { tokio::join!(program.wait(), listen) }).await else {
+            program.kill();
+            let _ = program.wait().await;
+            return Err(crate::job::cancelled());
+        };
+        match exit.map_err(|error| self.failure(&error.message))? {
+            0 => Ok(()),
+            NO_INSTALLER => Err(Error::unavailable(self.failure(&said.join("\n")).message).with_hint(
+                if self.order.language == Language::Python { "put uv on PATH, or install pip" } else { "install npm" },
+            )),
+            code if said.is_empty() => Err(self.failure(&format!("the installer exited with code {code}"))),
+            _ if self.order.language == Language::Node => Err(self.failure(&said.join("\n"))),
+            _ => Err(self.failure(&said.join("\n")).with_hint(
+                "check the names and versions; a package needs a wheel for this Python, as none is built from source",
+            )),
+        }
+    }
+
+    /// An installer is trusted: it needs the user's settings and the network. It runs in `/`, as it would obey
+    /// files that anybody can leave in or above a temporary folder.
+    async fn start(&self, folder: &Path, log: pipe::Sender) -> Result<(Enclosure, Program), Error> {
+        let order = &self.order;
+        let interpreter = self.host.0.process.interpreter(order.language).await?;
+        let mut policy = Policy::default().with_sandbox(SandboxMode::Off).with_workspace("/");
+        (policy.inherit_env, policy.limits) = (true, Limits::for_builds());
+        policy.limits.scratch = u64::MAX / 2;
+        let script = if order.language == Language::Python { PYTHON_INSTALLER } else { NODE_INSTALLER };
+        let needs = Needs { support_files: vec![(script.name.into(), script.text.into())], ..Needs::default() };
+        let enclosure = Enclosure::open(&self.host, &policy, needs).await?;
+
+        let mut env = enclosure.environment(None);
+        env.retain(|name, _| !name.as_encoded_bytes().starts_with(b"PYTHON") && name != "TMPDIR");
+        let path = env.remove(&OsString::from("PATH")).unwrap_or_default();
+        let path = std::env::join_paths(std::env::split_paths(&path).filter(|folder| folder.is_absolute()));
+        env.insert("PATH".into(), path.unwrap_or_default());
+        let task = serde_json::json!({
+            "folder": folder.join(FILES).to_string_lossy(),
+            "report": folder.join("contents.json").to_string_lossy(),
+            "requirements": order.requirements.iter().map(|it| [&it.name, &it.detail]).collect::<Vec<_>>(),
+            "compile": order.runtime == Runtime::Process,
+        });
+        let script = enclosure.support_dir().join(script.name);
+        let argv = vec![interpreter.program.clone().into(), script.into(), task.to_string().into()];
+        let log = log.into_blocking_fd().map_err(|why| Error::internal(format!("cannot open a pipe: {why}")))?;
+        let program = enclosure.start(argv, env, &[None, Some(log.as_fd()), Some(log.as_fd())], None).await?;
+        Ok((enclosure, program))
+    }
+}
+
+async fn until<T>(stop: &CancellationToken, work: impl Future<Output = T>) -> Result<T, Error> {
+    stop.run_until_cancelled(work).await.ok_or_else(crate::job::cancelled)
+}
+
+/// A registry's address may hold the operator's password, and an installer's words go to the caller.
+fn without_credentials(line: &str) -> String {
+    let mut pieces = line.split("://");
+    let mut clean = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let authority = &piece[..piece.find(['/', ' ']).unwrap_or(piece.len())];
+        clean += "://";
+        clean += &authority.rfind('@').map_or(piece.to_owned(), |at| format!("***{}", &piece[at..]));
+    }
+    clean
+}

@@ -1,0 +1,72 @@
+//! The packages that a source declares: in a PEP 723 block, or for JavaScript in the same block behind `//`.
+
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+use serde::Deserialize;
+
+use crate::{Error, Language};
+
+const OPENING: &str = "/// script";
+const CLOSING: &str = "///";
+const MAX_BLOCK: usize = 64 << 10;
+static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(OPENING));
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Block {
+    dependencies: Vec<String>,
+    tool: toml::Table,
+}
+
+pub(super) fn comment_sign(language: Language) -> &'static str {
+    if language == Language::Python { "#" } else { "//" }
+}
+
+/// The source's `dependencies`, unchecked. A source without a block costs one search.
+pub(super) fn declared(language: Language, source: &[u8]) -> Result<Vec<String>, Error> {
+    if language == Language::Wasm || FINDER.find(source).is_none() {
+        return Ok(Vec::new());
+    }
+    let sign = comment_sign(language);
+    let invalid = |line: usize, why: &str| Error {
+        line: u32::try_from(line).ok(),
+        ..Error::invalid_request(format!("the `{sign} {OPENING}` block {why}"))
+    };
+    let source = String::from_utf8_lossy(source);
+    let mut lines = source.lines().map(|line| uncomment(line, sign)).zip(1..);
+    let Some((_, start)) = lines.find(|(text, _)| *text == Some(OPENING)) else { return Ok(Vec::new()) };
+    let comments = lines.clone().map_while(|(text, _)| text);
+    // Another kind of block may follow at once, and its end is not ours.
+    let comments: Vec<_> = comments.take_while(|text| !text.starts_with("/// ")).collect();
+    let end = comments.iter().rposition(|text| *text == CLOSING);
+    let end = end.ok_or_else(|| invalid(start, &format!("does not end with `{sign} {CLOSING}`")))?;
+    if let Some((_, line)) = lines.find(|(text, _)| *text == Some(OPENING)) {
+        return Err(invalid(line, "comes twice"));
+    }
+    let text = comments[..end].join("\n");
+    if text.len() > MAX_BLOCK {
+        return Err(invalid(start, "is longer than 64 KiB"));
+    }
+    let block: Block = toml::from_str(&text).map_err(|why| {
+        let before = &text.as_bytes()[..why.span().map_or(0, |span| span.start.min(text.len()))];
+        let line = start + 1 + memchr::memchr_iter(b'\n', before).count();
+        invalid(line, &format!("is not valid: {}", why.message()))
+    })?;
+    // To pass over these would install whatever the usual registry has under the same name.
+    let for_uv = block.tool.get("uv").and_then(toml::Value::as_table);
+    let names_a_source = |key: &&String| key.contains("index") || ["sources", "find-links"].contains(&key.as_str());
+    if let Some(key) = for_uv.and_then(|table| table.keys().find(names_a_source)) {
+        return Err(invalid(
+            start,
+            &format!("sets tool.uv.{key}, but a source cannot choose where packages come from"),
+        )
+        .with_hint("name the registry in the settings of uv or pip"));
+    }
+    Ok(block.dependencies)
+}
+
+fn uncomment<'a>(line: &'a str, sign: &str) -> Option<&'a str> {
+    let rest = line.trim_end().strip_prefix(sign)?;
+    if rest.is_empty() { Some(rest) } else { rest.strip_prefix(' ') }
+}

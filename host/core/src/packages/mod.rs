@@ -1,0 +1,252 @@
+//! Third-party packages: which a call wants, and the cached set that holds them.
+
+mod hints;
+mod install;
+mod metadata;
+mod preload;
+mod requirement;
+mod store;
+mod wasi;
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+use tokio::sync::{Semaphore, watch};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
+
+pub(crate) use self::hints::for_missing_module;
+use self::install::Install;
+pub(crate) use self::preload::argument as preload_argument;
+use self::requirement::Requirement;
+pub use self::store::PackageSet;
+pub(crate) use self::store::Set;
+use self::store::Store;
+use crate::builder::Settings;
+use crate::{Error, Host, Language, Request, Runtime, lock};
+
+const MAX_REQUIREMENTS: usize = 100;
+const INSTALLS_AT_ONCE: usize = 4;
+
+/// How far the caller's word goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    Install,
+    /// The operator's own source gets what the operator has installed.
+    Cached,
+    /// A stranger could read a private package by guessing its name, so the cache is closed too.
+    BaseOnly,
+}
+
+/// The checked packages of one call, the base set included.
+pub(crate) struct Wanted {
+    language: Language,
+    runtime: Runtime,
+    requirements: Vec<Requirement>,
+    may_install: bool,
+}
+
+impl Wanted {
+    /// Nothing if the call has no packages. For one name, the request beats the source, which beats the base set.
+    pub(crate) fn by(request: &Request, runtime: Runtime, settings: &Settings) -> Result<Option<Self>, Error> {
+        let language = request.language;
+        let declared = metadata::declared(language, &request.source)?;
+        let base = settings.base_packages.iter().filter(|(of, _)| *of == language).map(|(_, text)| text);
+        if declared.len() + request.packages.len() > MAX_REQUIREMENTS {
+            return Err(Error::invalid_request(format!("a call can name at most {MAX_REQUIREMENTS} packages")));
+        }
+        let parse = |text: &String| Requirement::parse(language, text);
+        let base = base.map(parse).collect::<Result<Vec<_>, _>>()?;
+        let mut requirements = base.clone();
+        for layer in [&declared, &request.packages] {
+            let mut layer = layer.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
+            // A bare name is content with whichever version is already asked for.
+            layer.retain(|new| !new.detail.is_empty() || requirements.iter().all(|old| old.name != new.name));
+            requirements.retain(|old| layer.iter().all(|new| new.name != old.name));
+            requirements.extend(layer);
+        }
+        requirements.sort();
+        requirements.dedup();
+        let beyond_base: Vec<_> = requirements.iter().filter(|it| !base.contains(it)).cloned().collect();
+        if request.package_access == Access::BaseOnly && !beyond_base.is_empty() {
+            return Err(refusal(&beyond_base));
+        }
+        if let Some([one, other]) = requirements.windows(2).find(|pair| pair[0].name == pair[1].name)
+            && language == Language::Node
+        {
+            return Err(Error::invalid_request(format!("{} and {} name one package twice", one.text(), other.text())));
+        }
+        let may_install = request.package_access == Access::Install || beyond_base.is_empty();
+        Ok((!requirements.is_empty()).then_some(Self { language, runtime, requirements, may_install }))
+    }
+}
+
+fn names(requirements: &[Requirement]) -> String {
+    requirements.iter().map(Requirement::text).collect::<Vec<_>>().join(", ")
+}
+
+fn refusal(requirements: &[Requirement]) -> Error {
+    Error::denied(format!("this host does not install packages, and the call needs {}", names(requirements)))
+        .with_hint("the operator can add them to python_packages or node_packages, or allow any with --allow-install")
+}
+
+/// A set as the cache knows it.
+#[derive(Clone)]
+struct Order {
+    language: Language,
+    runtime: Runtime,
+    requirements: Vec<Requirement>,
+    target: String,
+    key: String,
+    store: Store,
+}
+
+impl Order {
+    fn names(&self) -> String {
+        names(&self.requirements)
+    }
+
+    fn cache_error(&self, why: &io::Error) -> Error {
+        cache_error(&self.store, why)
+    }
+}
+
+fn cache_error(store: &Store, why: &io::Error) -> Error {
+    Error::unavailable(format!("cannot use the cache {}: {why}", store.0.display()))
+        .with_hint("give --cache-dir a folder that only you can write to")
+}
+
+/// An install that calls wait for. It is killed when the last of them leaves.
+struct Pending {
+    result: watch::Receiver<Option<Result<Arc<Set>, Error>>>,
+    _abandon: DropGuard,
+}
+
+/// One host's share of the cache.
+pub(crate) struct Packages {
+    /// Both by key.
+    open: Mutex<HashMap<String, Weak<Set>>>,
+    pending: Mutex<HashMap<String, Weak<Pending>>>,
+    turns: Semaphore,
+    installs: TaskTracker,
+    closing: CancellationToken,
+}
+
+impl Packages {
+    pub(crate) fn new() -> Self {
+        Self {
+            open: Mutex::default(),
+            pending: Mutex::default(),
+            turns: Semaphore::new(INSTALLS_AT_ONCE),
+            installs: TaskTracker::new(),
+            closing: CancellationToken::new(),
+        }
+    }
+
+    /// Calls share one value for a set, by which they find its warm processes.
+    fn find(&self, order: &Order) -> Result<Option<Arc<Set>>, Error> {
+        let mut open = lock(&self.open);
+        if let Some(set) = open.get(&order.key).and_then(Weak::upgrade).filter(|set| set.exists()) {
+            return Ok(Some(set));
+        }
+        let set = order.store.open(&order.key, order.language).map_err(|why| order.cache_error(&why))?.map(Arc::new);
+        open.retain(|_, set| set.strong_count() > 0);
+        open.extend(set.as_ref().map(|set| (order.key.clone(), Arc::downgrade(set))));
+        Ok(set)
+    }
+
+    fn join_or_start(&self, host: &Host, order: Order) -> Arc<Pending> {
+        let mut pending = lock(&self.pending);
+        pending.retain(|_, install| install.upgrade().is_some_and(|install| install.result.borrow().is_none()));
+        if let Some(install) = pending.get(&order.key).and_then(Weak::upgrade) {
+            return install;
+        }
+        let (abandoned, (done, result)) = (self.closing.child_token(), watch::channel(None));
+        let shared = Arc::new(Pending { result, _abandon: abandoned.clone().drop_guard() });
+        pending.insert(order.key.clone(), Arc::downgrade(&shared));
+        let install = Install { host: host.clone(), order, abandoned };
+        self.installs.spawn(async move { done.send(Some(install.run().await)).is_ok() });
+        shared
+    }
+
+    /// Kills the installs, and waits until they have cleaned up.
+    pub(crate) async fn close(&self) {
+        self.closing.cancel();
+        self.installs.close();
+        self.installs.wait().await;
+    }
+}
+
+impl Host {
+    /// Installs the packages that a request would use, without running it. Dropping the future kills the install.
+    pub async fn install(&self, mut request: Request) -> Result<(), Error> {
+        self.check_execution()?;
+        let policy = request.policy.clone().unwrap_or_else(|| self.0.settings.policy.clone());
+        request.validate(&policy)?;
+        self.packages_for(&request, request.runtime(&policy)).await.map(drop)
+    }
+
+    /// The sets of packages in the cache, most recently used first. It blocks.
+    pub fn package_sets(&self) -> Result<Vec<PackageSet>, Error> {
+        let store = self.store()?;
+        store.list().map_err(|why| cache_error(&store, &why))
+    }
+
+    /// Removes the sets that nothing has used for this long, and gives them. Those in use stay. It blocks.
+    pub fn prune_package_sets(&self, unused_for: Duration) -> Result<Vec<PackageSet>, Error> {
+        let store = self.store()?;
+        store.prune(unused_for).map_err(|why| cache_error(&store, &why))
+    }
+
+    /// The set for a request's source and packages, installed if need be.
+    ///
+    /// A program needs [`Set::folder`] among its readable paths, and [`Set::search_path`] in its environment.
+    pub(crate) async fn packages_for(&self, request: &Request, runtime: Runtime) -> Result<Option<Arc<Set>>, Error> {
+        match Wanted::by(request, runtime, &self.0.settings)? {
+            Some(wanted) => self.provide(wanted).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    pub(crate) async fn provide(&self, wanted: Wanted) -> Result<Arc<Set>, Error> {
+        let Wanted { language, runtime, requirements, may_install } = wanted;
+        let (target, identity) = self.target(language, runtime).await?;
+        let content = format!("{}\n{}\n{identity}\n{}", store::FORMAT, std::env::consts::ARCH, names(&requirements));
+        let key = crate::files::hex(&Sha256::digest(content)[..store::KEY_LENGTH / 2]);
+        let order = Order { language, runtime, requirements, target, key, store: self.store()? };
+        if let Some(set) = self.0.packages.find(&order)? {
+            return Ok(set);
+        }
+        if !may_install {
+            return Err(refusal(&order.requirements).with_hint(
+                "the operator can install them with `handler cache add FILE`, or allow any with --allow-install",
+            ));
+        }
+        self.check_execution()?;
+        let pending = self.0.packages.join_or_start(self, order);
+        let result = pending.result.clone().wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
+        result.unwrap_or_else(|| Err(Error::internal("the install's task failed")))
+    }
+
+    /// What a set is installed for: in words, and as all that decides which files fit.
+    async fn target(&self, language: Language, runtime: Runtime) -> Result<(String, String), Error> {
+        if runtime == Runtime::Wasi {
+            let target = if language == Language::Python { "Python 3.14 (WASI)" } else { "JavaScript (WASI)" };
+            return Ok((target.into(), target.into()));
+        }
+        let interpreter = self.0.process.interpreter(language).await?;
+        let parts = if language == Language::Python { 2 } else { 1 };
+        let target = interpreter.version.split('.').take(parts).collect::<Vec<_>>().join(".");
+        Ok((target.clone(), format!("{target} {}", interpreter.abi)))
+    }
+
+    fn store(&self) -> Result<Store, Error> {
+        let cache = self.places().cache.as_ref().ok_or_else(|| {
+            Error::unavailable("packages need a cache folder, and HOME is not set").with_hint("pass --cache-dir")
+        })?;
+        Ok(Store(cache.join("packages")))
+    }
+}

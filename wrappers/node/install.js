@@ -1,0 +1,82 @@
+// Installs packages into a folder with npm, and describes them. None of their code runs.
+// The argument is the task as JSON. Lines that start with `handler-step` are progress; the others explain a failure.
+"use strict";
+
+const childProcess = require("node:child_process");
+const fs = require("node:fs");
+const path = require("node:path");
+
+const NO_INSTALLER = 69;
+const OPTIONS = `--ignore-scripts --no-bin-links --no-audit --no-fund --no-update-notifier --no-progress --no-color
+  --no-global --no-dry-run --no-package-lock-only --package-lock --lockfile-version=3 --loglevel=error`.split(/\s+/);
+const CHATTER = /A complete log of this run|^npm (error|ERR!)( \d+)?\s*$/;
+
+/** @param {string} reason @returns {never} */
+function fail(reason, code = 1) {
+  fs.writeSync(1, `${reason}\n`);
+  process.exit(code);
+}
+
+/** npm runs git, and the `prepare` script of a dependency from git or a folder, even under --ignore-scripts. */
+function refusePrograms() {
+  const refuse = () => {
+    throw new Error("a dependency comes from git or a folder, and only a registry's packages are accepted");
+  };
+  Object.assign(childProcess.ChildProcess.prototype, { spawn: refuse });
+  Object.assign(childProcess, { spawnSync: refuse, execSync: refuse, execFileSync: refuse });
+}
+
+/** @param {string} folder */
+function install(folder) {
+  fs.writeSync(1, "handler-step with npm\n");
+  const env = {
+    ...process.env,
+    PATH: `${path.dirname(process.execPath)}:${process.env.PATH}`,
+    NODE_OPTIONS: `${process.env.NODE_OPTIONS ?? ""} --require ${JSON.stringify(__filename)}`,
+    // A recent npm then does not even fetch these.
+    npm_config_allow_git: "none",
+    npm_config_allow_remote: "none",
+    npm_config_allow_file: "none",
+    npm_config_allow_directory: "none",
+  };
+  const npm = childProcess.spawnSync("npm", ["install", "--prefix", folder, ...OPTIONS], { env, encoding: "utf8" });
+  if (npm.error && "code" in npm.error && npm.error.code === "ENOENT") fail("there is no npm on PATH", NO_INSTALLER);
+  const lines = `${npm.error?.message ?? npm.stderr}`.split("\n");
+  if (npm.status !== 0) fail(lines.filter((line) => !CHATTER.test(line)).slice(0, 20).join("\n"));
+}
+
+/** @param {string} folder @returns {Record<string, string>} */
+function resolvedVersions(folder) {
+  const lock = path.join(folder, "package-lock.json");
+  const { "": _, ...packages } = JSON.parse(fs.readFileSync(lock, "utf8")).packages;
+  // They hold the registry's address, which may hold a password.
+  for (const file of [lock, path.join(folder, "node_modules/.package-lock.json")]) fs.rmSync(file, { force: true });
+  /** @type {Record<string, string>} */
+  const versions = {};
+  for (const [location, entry] of Object.entries(packages)) {
+    const name = location.replace(/^node_modules\//, "").replaceAll("/node_modules/", " > ");
+    const needs = { ...entry.peerDependencies, ...entry.optionalDependencies, ...entry.dependencies };
+    for (const [needed, range] of Object.entries(needs)) {
+      const isElsewhere = /[:/]|^\.|\.(tgz|tar|tar\.gz)$/i.test(range.replace(/^npm:(@[^/]+\/)?/, ""));
+      if (isElsewhere && !entry.inBundle && !packages[`${location}/node_modules/${needed}`]?.inBundle) {
+        fail(`${name} needs ${needed} from a URL or a path, and only a registry's packages are accepted`);
+      }
+    }
+    if (entry.link) fail(`${name} is a link to a folder, and only a registry's packages are accepted`);
+    if (fs.existsSync(path.join(folder, location))) versions[name] = entry.version ?? "";
+  }
+  return versions;
+}
+
+function main() {
+  /** @type {{folder: string, report: string, requirements: [string, string][]}} */
+  const { folder, report, requirements } = JSON.parse(process.argv[2]);
+  const dependencies = Object.fromEntries(requirements.map(([name, detail]) => [name, detail.slice(1) || "*"]));
+  fs.writeFileSync(path.join(folder, "package.json"), JSON.stringify({ private: true, dependencies }));
+  install(folder);
+  const contents = { installer: "npm", resolved: resolvedVersions(folder), modules: Object.keys(dependencies) };
+  fs.writeFileSync(report, JSON.stringify(contents));
+}
+
+if (require.main === module) main();
+else refusePrograms();
