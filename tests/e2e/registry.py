@@ -1,0 +1,136 @@
+"""A package registry on loopback, for pip, uv and npm, with packages that the tests make."""
+
+import base64
+import hashlib
+import io
+import json
+import os
+import re
+import tarfile
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote
+
+from conftest import tool
+
+
+def machines_own_registries():
+    """The variables with which installers reach the registries that this machine is set up for."""
+    wanted = re.compile(r"^(pip|uv|npm_config|ssl)_|_proxy$|_ca_", re.IGNORECASE)
+    env = {name: value for name, value in os.environ.items() if wanted.search(name)}
+    pip_settings = Path.home() / ".config/pip/pip.conf"
+    return {"HOME": Path.home(), **({"PIP_CONFIG_FILE": pip_settings} if pip_settings.exists() else {}), **env}
+
+
+def tarball(root, files):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for name, text in files.items():
+            entry = tarfile.TarInfo(f"{root}/{name}")
+            entry.size = len(text.encode())
+            archive.addfile(entry, io.BytesIO(text.encode()))
+    return packed.getvalue()
+
+
+class Registry:
+    def __init__(self):
+        self.files, self.projects, self.packuments, self.requests = {}, {}, {}, []
+        # While this is clear, downloads stall.
+        self.flowing = threading.Event()
+        self.flowing.set()
+        registry = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                registry.requests.append(unquote(self.path))
+                kind, body = registry.answer(unquote(self.path))
+                self.send_response(404 if body is None else 200)
+                self.send_header("Content-Type", kind)
+                self.send_header("Content-Length", str(len(body or b"")))
+                self.send_header("Cache-Control", "no-store")
+                self.end_headers()
+                if self.command == "GET":
+                    self.wfile.write(body or b"")
+
+            do_HEAD = do_GET
+
+            def log_message(self, *_):
+                pass
+
+        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.server.handle_error = lambda *_: None
+        self.url = f"http://127.0.0.1:{self.server.server_port}"
+        threading.Thread(target=self.server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def answer(self, path):
+        area, _, name = path.strip("/").partition("/")
+        if area == "simple" and name in self.projects:
+            return "text/html", "".join(f'<a href="/files/{file}">{file}</a>' for file in self.projects[name]).encode()
+        if area == "npm" and name in self.packuments:
+            return "application/json", json.dumps(self.packuments[name]).encode()
+        if area == "files":
+            self.flowing.wait()
+        return "application/octet-stream", self.files.get(name)
+
+    def downloads(self):
+        return [path for path in self.requests if path.startswith("/files/")]
+
+    def serve(self, file, data):
+        self.files[file] = data
+        return f"{self.url}/files/{file}"
+
+    def wheel(self, name, code="", version="1.0", needs=(), files=None):
+        stem = f"{name.replace('-', '_')}-{version}"
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        files = {
+            f"{name.replace('-', '_')}/__init__.py": f"VERSION = {version!r}\n{code}",
+            **(files or {}),
+            f"{stem}.dist-info/METADATA": metadata + "".join(f"Requires-Dist: {need}\n" for need in needs),
+            f"{stem}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        }
+        record = f"{stem}.dist-info/RECORD"
+        files[record] = "".join(f"{path},,\n" for path in [*files, record])
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w") as archive:
+            for path, text in files.items():
+                archive.writestr(path, text)
+        self.projects.setdefault(name, []).append(f"{stem}-py3-none-any.whl")
+        return self.serve(f"{stem}-py3-none-any.whl", packed.getvalue())
+
+    def source_package(self, name, code):
+        """A package with no wheel, whose build runs `code`."""
+        project = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+        self.projects.setdefault(name, []).append(f"{name}-1.0.tar.gz")
+        return self.serve(f"{name}-1.0.tar.gz", tarball(f"{name}-1.0", {"pyproject.toml": project, "backend.py": code}))
+
+    def npm(self, name, code="", version="1.0.0", **manifest):
+        manifest = {"name": name, "version": version, "main": "index.js", **manifest}
+        data = tarball("package", {"package.json": json.dumps(manifest), "index.js": code})
+        url = self.serve(f"{name.replace('/', '-')}-{version}.tgz", data)
+        dist = {"tarball": url, "integrity": "sha512-" + base64.b64encode(hashlib.sha512(data).digest()).decode()}
+        packument = self.packuments.setdefault(name, {"name": name, "versions": {}})
+        packument["versions"][version] = {**manifest, "dist": dist}
+        packument["dist-tags"] = {"latest": version}
+        return url
+
+    def attach(self, runner, installer="uv"):
+        """Points a runner's installers here, and gives it a cache of its own but for the WASI engines."""
+        engines = Path(runner.env["XDG_CACHE_HOME"]) / "handler/wasi"
+        cache = runner.mkdir(runner.root / "cache/handler")
+        if not runner.account:
+            engines.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (cache / "wasi").symlink_to(engines)
+        runner.sets = cache / "packages"
+        runner.env |= {"XDG_CACHE_HOME": str(cache.parent), "npm_config_registry": f"{self.url}/npm/"}
+        runner.env["PIP_INDEX_URL"] = f"{self.url}/simple"
+        if installer == "uv":
+            runner.env["UV_DEFAULT_INDEX"] = f"{self.url}/simple"
+            runner.env["PATH"] += f":{tool('uv', 'uv').parent}"
+        return runner
+
+    def close(self):
+        self.flowing.set()
+        self.server.shutdown()
+        self.server.server_close()
