@@ -123,7 +123,19 @@ def test_only_names_and_versions_are_taken(handler, registry):
     url = registry.url
     both = ["", "-r x", "--pre", ".", "./tiny", "/tmp/tiny", f"{url}/files/x", f"git+{url}/x", "tiny\nother", "tïny"]
     python = [f"tiny @ {url}/x.whl", "tiny.whl", "tiny==1.tar.gz", "tiny --pre", "tiny==${HOME}", "tiny[../x]", "tiny;"]
-    node = ["a/b", "a@npm:b", "a@file:.", "a@.", "a@~/x", "a@b/c", f"a@{url}/a.tgz", "a.tgz", "a@a.tgz", "@a/../b", "a@"]
+    node = [
+        "a/b",
+        "a@npm:b",
+        "a@file:.",
+        "a@.",
+        "a@~/x",
+        "a@b/c",
+        f"a@{url}/a.tgz",
+        "a.tgz",
+        "a@a.tgz",
+        "@a/../b",
+        "a@",
+    ]
     for language, sign, texts in (("python", "#", both + python), ("node", "//", both + node)):
         for text in texts:
             outcome = handler.outcome("--lang", language, "-e", block(text, sign=sign) + "1")
@@ -167,7 +179,11 @@ def test_installing_runs_no_npm_packages_code(handler, registry, node):
     git = ["git", "-C", folder.parent, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "x"]):
         subprocess.run([*git, *command], check=True)
-    for name, where in (("by-git", f"git+file://{folder.parent}"), ("by-path", f"file:{folder.parent}"), ("by-url", url)):
+    for name, where in (
+        ("by-git", f"git+file://{folder.parent}"),
+        ("by-path", f"file:{folder.parent}"),
+        ("by-url", url),
+    ):
         registry.npm(name, dependencies={"x": where})
         failure(handler.node("exports.handler = () => 1", "--with", name, "--node", node), "dependency")
     assert not mark.exists()

@@ -244,7 +244,7 @@ fn conclude(job: Job, mut ending: Ending, wall: Option<Duration>) -> Outcome {
     outcome.protections = ending.protections;
     outcome.files = ending.files;
     outcome.kept = ending.kept;
-    outcome.refused_hosts = ending.refused_hosts;
+    outcome.refused_hosts = ending.refused_hosts.iter().map(|host| Masker::new(&job.policy).mask(host)).collect();
     job.logs.finish(&mut outcome);
     outcome
 }

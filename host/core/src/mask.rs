@@ -5,6 +5,8 @@ use std::sync::Arc;
 use crate::{Error, Policy};
 
 const MASK: &[u8] = b"***";
+/// Where a wrapper left out the middle of a long text.
+const CUT: &str = "\n[… cut …]\n";
 
 /// Masks one stream. Clone it before use for each further stream.
 #[derive(Clone, Default)]
@@ -20,9 +22,7 @@ impl Masker {
     pub(crate) fn new(policy: &Policy) -> Self {
         let mut secrets: Vec<Vec<u8>> = Vec::new();
         for secret in policy.secrets.values().map(crate::Secret::expose) {
-            // The spellings in which a value usually leaks: as is, trimmed, from a terminal, and inside a JSON string.
-            let quoted = serde_json::Value::from(secret).to_string();
-            for spelling in [secret, secret.trim(), &secret.replace('\n', "\r\n"), &quoted[1..quoted.len() - 1]] {
+            for spelling in spellings(secret) {
                 if !spelling.trim().is_empty() && !secrets.iter().any(|known| known == spelling.as_bytes()) {
                     secrets.push(spelling.into());
                 }
@@ -80,7 +80,16 @@ impl Masker {
     /// Masks a whole text.
     pub(crate) fn mask(&self, text: &str) -> String {
         let mut masker = Self { secrets: self.secrets.clone(), held: text.into(), masked: 0 };
-        String::from_utf8_lossy(&masker.finish()).into_owned()
+        let masked = String::from_utf8_lossy(&masker.finish()).into_owned();
+        let Some((head, tail)) = masked.split_once(CUT) else { return masked };
+        // The cut may have gone through a secret.
+        let longest = |fits: &dyn Fn(&[u8], usize) -> bool| {
+            self.secrets.iter().filter_map(|secret| (1..secret.len()).rfind(|length| fits(secret, *length))).max()
+        };
+        let before = longest(&|secret, length| head.as_bytes().ends_with(&secret[..length]));
+        let after = longest(&|secret, length| tail.as_bytes().starts_with(&secret[secret.len() - length..]));
+        let head = &head[..head.floor_char_boundary(head.len() - before.unwrap_or(0))];
+        [head, CUT, &tail[tail.ceil_char_boundary(after.unwrap_or(0))..]].concat()
     }
 
     pub(crate) fn mask_error(&self, error: &mut Error) {
@@ -89,6 +98,37 @@ impl Masker {
             *text = self.mask(text);
         }
     }
+}
+
+/// The ways in which a value usually leaks: as it is, trimmed, from a terminal, inside quotes, and in a URL.
+fn spellings(secret: &str) -> Vec<String> {
+    if secret.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)) {
+        return vec![secret.into()];
+    }
+    let in_bytes = |c: char, form: fn(u8) -> String| c.to_string().bytes().map(form).collect::<String>();
+    let in_units = |c: char| c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
+    let quoted = |quote: char, other: &dyn Fn(char) -> String| {
+        let escape = |c: char| match c {
+            '\\' | '\n' | '\r' | '\t' => c.escape_default().to_string(),
+            _ if c == quote => format!("\\{c}"),
+            ' '..='~' => c.into(),
+            _ => other(c),
+        };
+        secret.chars().map(escape).collect::<String>()
+    };
+    let in_url = |plain: &str| {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c) || plain.contains(c);
+        let escape = |c: char| if is_plain(c) { c.into() } else { in_bytes(c, |byte| format!("%{byte:02X}")) };
+        secret.chars().map(escape).collect::<String>()
+    };
+    let mut all = vec![secret.into(), secret.trim().into(), secret.replace('\n', "\r\n"), quoted('"', &in_units)];
+    for quote in ['"', '\'', '`'] {
+        all.extend([quoted(quote, &String::from), quoted(quote, &|c| in_bytes(c, |byte| format!("\\x{byte:02x}")))]);
+    }
+    // As Python's `quote` and JavaScript's `encodeURIComponent` write it, and then as their forms do.
+    all.extend(["~", "~/", "~!*'()"].map(in_url));
+    all.extend(["~", "*"].map(|plain| in_url(plain).replace("%20", "+")));
+    all
 }
 
 #[cfg(test)]

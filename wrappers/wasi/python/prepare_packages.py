@@ -26,7 +26,9 @@ def find_native_failure(modules: list[str], native: list[str]) -> str | None:
             cause: BaseException | None = error
             while cause is not None:
                 if isinstance(cause, ImportError):
-                    involved += [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(cause.__traceback__)]
+                    involved += [
+                        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(cause.__traceback__)
+                    ]
                     involved.append(cause.name or "")
                 cause = cause.__context__
             for name in involved:

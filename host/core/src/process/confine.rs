@@ -170,6 +170,11 @@ impl Confiner {
 
 /// The protections that these layers give, if they include all that the policy requires.
 pub(super) fn protections(layers: Layers, policy: &Policy) -> Result<Vec<Protection>, Error> {
+    let hosts = &policy.grants.net;
+    if !layers.confine() && !hosts.is_empty() && !hosts.contains(&NetGrant::any()) {
+        return Err(Error::unavailable("only a sandbox can hold a call to the hosts that it was granted")
+            .with_hint("leave out --sandbox off, or open the whole network with --net any"));
+    }
     let mut given = Vec::new();
     if layers.confine() {
         given.extend([Protection::Files, Protection::Network, Protection::KillTree, Protection::Memory]);

@@ -4,6 +4,8 @@ mod calls;
 #[cfg(feature = "wasi")]
 mod round_trip;
 mod session;
+mod network;
+mod packages;
 mod support;
 mod warm;
 #[cfg(feature = "wasi")]
