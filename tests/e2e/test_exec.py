@@ -64,8 +64,11 @@ def test_languages_and_encodings(handler, name, text, flags):
 def test_node_finds_the_workspaces_packages(handler, node, layer):
     handler.write("node_modules/answer/index.js", "module.exports = 42")
     for script in ["console.log(require('answer'))", "import answer from 'answer'\nconsole.log(answer)"]:
-        done = handler("exec", "--lang", "node", "--node", node, "--sandbox", layer, input=script)
-        assert done.stdout == "42\n", done.stderr
+        # A script that holds a secret runs from another place.
+        for flags in [[], ["--secret", "KEY"]]:
+            flags += ["--lang", "node", "--node", node, "--sandbox", layer]
+            done = handler("exec", *flags, input=f"{script} // hunter2", env={"KEY": "hunter2"})
+            assert done.stdout == "42\n", done.stderr
 
 
 def test_python_gets_its_absolute_path_and_the_workspaces_modules(handler, python):
@@ -124,6 +127,14 @@ def test_a_workspace_that_holds_the_data_folder_hides_it_or_is_refused(handler, 
         assert "would expose" in done.stderr
     else:
         assert done.stdout == "scripts\nsafe\n", done.stderr
+
+
+def test_the_records_that_the_settings_name_are_hidden_from_other_commands(handler):
+    handler.user_settings(f'[exec]\ndata = "{handler.cwd}/records"')
+    handler("exec", input="true")
+    source = "import glob\ndef handler(input): return glob.glob('records/*')"
+    assert handler.python(source, "--workspace", ".")["output"] == []
+    assert endings(handler.cwd / "records") == [("exit", 0)]
 
 
 @pytest.mark.parametrize("link", [".agent", ".agent/scripts", ".agent/.gitignore"])
@@ -203,6 +214,25 @@ def test_the_settings_refuse_every_form(handler, flags, settings, cause):
     done = handler("exec", *flags, input="touch ran")
     assert (done.returncode, (handler.cwd / "ran").exists()) == (2, False)
     assert cause in done.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["exec"],
+        ["exec", "--runner", "sh"],
+        ["agent", "--command", "touch ran", "x"],
+        ["mcp"],
+        ["serve", "--listen=127.0.0.1:0"],
+    ],
+)
+@pytest.mark.parametrize("whose", ["user", "project"])
+def test_settings_that_cannot_be_read_refuse(make_handler, command, whose):
+    handler = make_handler("user")
+    (handler.user_settings("") if whose == "user" else handler.write("handler.toml", "")).chmod(0)
+    done = handler(*command, input="touch ran", timeout=30)
+    assert (done.returncode, done.stdout, (handler.cwd / "ran").exists()) == (2, "", False)
+    assert "cannot read the settings file" in done.stderr
 
 
 def test_a_program_planted_on_the_path_never_runs_unconfined(handler):

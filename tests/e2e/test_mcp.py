@@ -26,7 +26,8 @@ DOCX, XLSX = f"{OFFICE}wordprocessingml.document", f"{OFFICE}spreadsheetml.sheet
 def runner(make_module_handler):
     runner = make_module_handler()
     runner.write(runner.root / "named/add.py", '"""Adds a and b."""\ndef handler(i): return {"sum": i["a"] + i["b"]}')
-    runner.write(runner.root / "named/input.js", "// Echoes\n// its input.\nconst handler = input => input")
+    packages = "// /// script\n// dependencies = []\n// ///\n"
+    runner.write(runner.root / "named/input.js", packages + "// Echoes\n// its input.\nconst handler = input => input")
     return runner
 
 
@@ -270,6 +271,13 @@ def test_allow_exec_false_refuses_every_tool_that_runs_code(handler, runner):
         with connection as tools:
             for name, arguments in calls:
                 assert tools.error(name, **arguments).startswith("denied: execution is turned off"), name
+
+
+def test_a_server_that_allows_only_wasi_runs_no_script(handler):
+    with over_http(Server(handler, "--workspace", ".", settings='[grantable]\nruntimes = ["wasi"]')) as tools:
+        assert tools.error("run_shell", script="touch ran").startswith("denied")
+        assert tools.error("code_execution", action="terminal", code="touch ran").startswith("denied")
+    assert not (handler.cwd / "ran").exists()
 
 
 def test_stdout_holds_only_protocol_and_a_hang_up_kills(handler):

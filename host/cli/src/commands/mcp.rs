@@ -5,9 +5,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use handler_host::session::Sessions;
+use handler_host::workspace::ScriptLanguage;
 use handler_host::{Error, ErrorKind, Host, Limits, Policy};
 use handler_server::{Address, Catalog, McpAccess, Tools};
+use tracing::level_filters::LevelFilter;
 
+use super::exec::packages;
 use super::session::settings::sessions_builder;
 use crate::exit::invalid;
 use crate::flags::PolicyFlags;
@@ -35,6 +38,12 @@ pub(crate) struct Args {
     /// Keep audit records and the list of artifacts here [default: $XDG_DATA_HOME/handler]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
+    /// Give every script and handler a package: from PyPI, or from npm as in npm:lodash (repeatable)
+    #[arg(long = "with", value_name = "PACKAGE")]
+    packages: Vec<String>,
+    /// Install the packages that tool calls and their sources ask for
+    #[arg(long)]
+    allow_install: bool,
     #[command(flatten)]
     policy: PolicyFlags,
 }
@@ -42,6 +51,10 @@ pub(crate) struct Args {
 pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
     let mut settings = Settings::load(&args.policy)?;
     settings.sections.serve.handlers = args.handlers.or(settings.sections.serve.handlers.take());
+    section::Setting::overlay(&mut settings.sections.grantable.install, args.allow_install.then_some(true));
+    packages::add_to_base(&mut settings, &args.packages, ScriptLanguage::Python);
+    // Such as that an audit record could not be completed.
+    let _logs = super::serve::logging::start(Some(LevelFilter::WARN))?;
     let mut policy = settings.policy(Limits::default())?;
     policy.workspace = Some(workspace(&policy)?);
     let catalog = super::serve::catalog(&settings, &policy)?;
@@ -78,8 +91,8 @@ fn workspace(policy: &Policy) -> Result<PathBuf, Error> {
 pub(super) fn tools(settings: &Settings, host: &Host, catalog: Catalog, sessions: Sessions) -> Result<Tools, Error> {
     let (own, mut policy) = (&settings.sections.mcp, host.policy().clone());
     policy.limits = settings.policy(Limits::for_builds())?.limits;
-    let tools =
-        own.max_text.into_iter().fold(Tools::new(host.clone(), catalog, sessions, policy), Tools::with_max_text);
+    let tools = Tools::new(host.clone(), catalog, sessions, policy).with_note_on_packages(packages::describe(settings));
+    let tools = own.max_text.into_iter().fold(tools, Tools::with_max_text);
     Ok(own.max_wait.into_iter().fold(tools, Tools::with_max_wait))
 }
 

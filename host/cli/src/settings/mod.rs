@@ -132,7 +132,9 @@ impl Settings {
     /// A host under this policy, which refuses execution if the settings do, and tells of slow steps on stderr.
     pub(crate) fn host_builder(&self, policy: Policy) -> HostBuilder {
         let builder = Host::builder().policy(policy).places(self.places()).on_progress(crate::print::progress);
-        let builder = self.config.iter().fold(builder, HostBuilder::private_path);
+        // Audit records and a server's token stay hidden from every command's calls, not just from their own.
+        let private = [&self.config, &self.sections.exec.data, &self.sections.serve.data];
+        let builder = private.into_iter().flatten().fold(builder, HostBuilder::private_path);
         self.host.apply(self.refusal.iter().fold(builder, HostBuilder::refuse_execution))
     }
 

@@ -81,6 +81,11 @@ impl Set {
         &self.files
     }
 
+    /// The version of every package in it, by name.
+    pub(crate) fn resolved(&self) -> &BTreeMap<String, String> {
+        &self.record.contents.resolved
+    }
+
     /// The variable that makes the interpreter find the set: its name, and its value with `own` folders added.
     pub(crate) fn search_path(&self, own: impl FnOnce(&str) -> Option<String>) -> (&'static str, String) {
         let (name, folder) = match self.language {

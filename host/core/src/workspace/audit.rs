@@ -11,7 +11,7 @@ use rustix::fs::{Mode, OFlags};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{COPIES, Report, Script, ScriptLanguage, Workspace, create_private_folder, now};
+use super::{COPIES, Report, Script, Workspace, create_private_folder, now};
 use crate::mask::Masker;
 use crate::{Error, ErrorKind, files};
 
@@ -53,18 +53,14 @@ impl Record {
             "script": name,
             "sha256": files::hex(&Sha256::digest(&text)),
             "masked": masked,
-            "runner": script.runner.as_ref().map(|runner| runner.to_string_lossy()),
+            "with": script.packages.iter().map(|(_, name)| masker.mask(name)).collect::<Vec<_>>(),
+            "runner": script.runner.as_ref().map(|runner| masker.mask(&runner.to_string_lossy())),
             "note": script.note.as_ref().map(|note| masker.mask(note)),
         });
         let save = || {
             let folder = path.parent().unwrap_or(records);
             create_private_folder(folder)?;
             write_new(&path, &text)?;
-            if script.language == ScriptLanguage::Node {
-                // Node looks for both beside the script, and then in every folder above.
-                write_new(&folder.join("package.json"), "{}\n")?;
-                std::os::unix::fs::symlink(workspace.root.join("node_modules"), folder.join("node_modules"))?;
-            }
             let log = OpenOptions::new()
                 .read(true)
                 .append(true)
@@ -97,6 +93,8 @@ impl Record {
             "message": error.map(|error| self.masker.mask(&error.message)),
             "wall_ms": report.map(|report| report.wall_ms),
             "protections": report.map(|report| &report.protections),
+            "packages": report.map(|report| &report.packages),
+            "refused_hosts": report.map(|report| &report.refused_hosts),
         });
         let line = append(&self.log, &line)?;
         let _ = copy_for_people(&self.workspace, &format!("{}.jsonl", self.id), &format!("{}{line}", self.first_line));

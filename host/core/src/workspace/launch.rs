@@ -8,10 +8,11 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use super::packages::{Packages, link_for_node};
 use super::{Script, ScriptLanguage, Workspace};
 use crate::process::{Enclosure, Needs, blocking, on_path};
 use crate::session::toolchains::{self, Toolchains};
-use crate::{Error, Language, Policy, Runtime, SandboxMode};
+use crate::{Error, Language, NetGrant, Policy, Runtime, SandboxMode};
 
 pub(super) struct Launch {
     pub(super) enclosure: Enclosure,
@@ -21,19 +22,30 @@ pub(super) struct Launch {
 }
 
 impl Launch {
+    /// Refuses what the policy rules out, before anything is installed or anybody is asked.
+    pub(super) fn check(policy: &Policy, script: &Script) -> Result<(), Error> {
+        if policy.runtime == Runtime::Wasi {
+            return Err(Error::denied("scripts run only in the process runtime, and the policy names wasi")
+                .with_hint("use --runtime process"));
+        }
+        let hosts = &policy.grants.net;
+        if script.runner.is_some() && !hosts.is_empty() && !hosts.contains(&NetGrant::any()) {
+            return Err(Error::unavailable("only our own sandbox can hold a script to the hosts that it was granted")
+                .with_hint("leave out --runner, or leave the network to the runner with --net any"));
+        }
+        Ok(())
+    }
+
     /// `saved` is the script's file in the records, unless that is absent or masked.
     pub(super) async fn prepare(
         workspace: &Workspace,
         script: &mut Script,
         saved: Option<&Path>,
+        packages: &Packages,
     ) -> Result<Self, Error> {
-        if workspace.policy.runtime == Runtime::Wasi {
-            return Err(Error::denied("scripts run only in the process runtime, and the policy names wasi")
-                .with_hint("use --runtime process"));
-        }
         match &script.runner {
             Some(runner) => Self::for_runner(workspace, script, runner).await,
-            None => Self::for_interpreter(workspace, script, saved).await,
+            None => Self::for_interpreter(workspace, script, saved, packages).await,
         }
     }
 
@@ -54,7 +66,12 @@ impl Launch {
         Ok(Self { enclosure, argv: vec![program.into()], env, stdin: Some(stdin) })
     }
 
-    async fn for_interpreter(workspace: &Workspace, script: &mut Script, saved: Option<&Path>) -> Result<Self, Error> {
+    async fn for_interpreter(
+        workspace: &Workspace,
+        script: &mut Script,
+        saved: Option<&Path>,
+        packages: &Packages,
+    ) -> Result<Self, Error> {
         let (host, policy) = (&workspace.host, &*workspace.policy);
         let private = host.0.settings.private_paths();
         let writable = policy.grants.write.iter().chain([&workspace.root]);
@@ -76,6 +93,7 @@ impl Launch {
         let Toolchains { read, env: mut ours, .. } = tools?;
         let mut needs = Needs { readable: read.into_iter().collect(), ..Needs::default() };
         needs.readable.extend(crate::session::local::SYSTEM_FILES.map(PathBuf::from));
+        needs.readable.extend(packages.installed.iter().map(|set| set.folder.clone()));
         let mut path = toolchains::path_folders();
         // Any script may start either interpreter. One that is missing is no obstacle until then.
         for (interpreter, chosen) in [(node, &host.0.settings.node), (python, &host.0.settings.python)] {
@@ -104,13 +122,22 @@ impl Launch {
             env.retain(|name, _| is_given(name) || !["HOME", "TMPDIR", "CARGO_HOME"].iter().any(|own| name == own));
         }
         env.extend(ours.into_iter().filter(|(name, _)| !is_given(name)));
-        // The script's file is elsewhere, but it should find the workspace's modules.
-        match script.language {
-            ScriptLanguage::Shell => {}
-            ScriptLanguage::Python => search_too(&mut env, "PYTHONPATH", &workspace.root),
-            ScriptLanguage::Node => search_too(&mut env, "NODE_PATH", &workspace.root.join("node_modules")),
+        for language in [Language::Python, Language::Node] {
+            // The script's file is elsewhere, but it should find the workspace's modules.
+            let own = (script.language.interpreted() == Some(language)).then_some(workspace.root.as_path());
+            for folder in packages.folder(language).into_iter().chain(own) {
+                match language {
+                    Language::Python => search_too(&mut env, "PYTHONPATH", folder),
+                    _ => search_too(&mut env, "NODE_PATH", &folder.join("node_modules")),
+                }
+            }
         }
-        let file = saved.map_or_else(|| enclosure.support_dir().join(name), Path::to_owned);
+        let mut file = saved.map_or_else(|| enclosure.support_dir().join(name), Path::to_owned);
+        if script.language == ScriptLanguage::Node {
+            let (root, set) = (workspace.root.clone(), packages.folder(Language::Node).map(Path::to_owned));
+            let failed = |why| Error::unavailable(format!("cannot link the script to its packages: {why}"));
+            file = blocking(move || link_for_node(&file, &root, set.as_deref()).map_err(failed)).await?;
+        }
         Ok(Self { enclosure, argv: vec![program.into(), file.into()], env, stdin: script.stdin.take() })
     }
 }

@@ -19,6 +19,7 @@ mod artifacts;
 mod audit;
 mod changes;
 mod launch;
+mod packages;
 mod run;
 mod script;
 
@@ -35,6 +36,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use self::artifacts::Artifact;
+#[doc(hidden)]
+pub use self::packages::Installed;
 pub use self::run::{Report, Running, Saved};
 pub use self::script::{Script, ScriptLanguage};
 use crate::{Error, Host, Policy, files};
@@ -52,6 +55,7 @@ pub struct Workspace {
     /// None if somebody else keeps the records.
     records: Option<PathBuf>,
     max_timeout: Duration,
+    may_install: bool,
     slots: Arc<Semaphore>,
     stopping: CancellationToken,
     tasks: TaskTracker,
@@ -72,6 +76,8 @@ impl Workspace {
     }
 
     /// As [`Self::open`], with no records and no artifacts: for running a script that another process has saved.
+    /// No part of the promised API.
+    #[doc(hidden)]
     pub fn unaudited(host: &Host, policy: Policy) -> Result<Self, Error> {
         let named = policy.workspace.as_ref().ok_or_else(|| Error::invalid_request("the policy names no workspace"))?;
         let root = named.canonicalize().ok().filter(|root| root.is_dir()).ok_or_else(|| {
@@ -86,6 +92,7 @@ impl Workspace {
             root,
             records: None,
             max_timeout: Duration::from_secs(300),
+            may_install: true,
             slots: Arc::new(Semaphore::new(host.0.settings.concurrency)),
             stopping: CancellationToken::new(),
             tasks: TaskTracker::new(),
@@ -96,6 +103,14 @@ impl Workspace {
     #[must_use]
     pub fn with_max_timeout(mut self, cap: Duration) -> Self {
         self.max_timeout = cap;
+        self
+    }
+
+    /// Sets whether scripts may have packages installed. The default is true. If not, they get the host's base packages,
+    /// and a script that names any other is `denied`.
+    #[must_use]
+    pub fn with_install(mut self, allowed: bool) -> Self {
+        self.may_install = allowed;
         self
     }
 

@@ -14,7 +14,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::audit::{self, Record};
 use super::changes::Snapshot;
 use super::launch::Launch;
-use super::{Script, ScriptLanguage, Workspace};
+use super::packages::Packages;
+use super::{Installed, Script, ScriptLanguage, Workspace};
 use crate::logs::{Live, Logs};
 use crate::mask::Masker;
 use crate::process::{Exit, blocking};
@@ -51,6 +52,10 @@ pub struct Report {
     pub protections: Vec<Protection>,
     /// The hosts that it tried to reach and that its host grants did not cover.
     pub refused_hosts: Vec<String>,
+    /// Every package that it was given, as in `pandas==2.2.3` or `lodash@4.17.21`.
+    pub packages: Vec<String>,
+    /// The flags that would allow the refused hosts, or the lines that would declare a package that it missed.
+    pub hint: Option<String>,
     /// The folder with the script, its output and its exit code, if the policy said to keep them.
     pub kept: Option<PathBuf>,
     /// Why its ending could not be recorded, if it could not.
@@ -63,6 +68,7 @@ pub struct Saved {
     workspace: Workspace,
     id: String,
     script: Script,
+    packages: Packages,
     record: Option<Record>,
 }
 
@@ -77,15 +83,17 @@ pub struct Running {
 
 impl Workspace {
     /// Puts a script on record, for a caller who asks for approval or wants live output. It fails if the script is
-    /// empty, the settings refuse execution, or the record cannot be written.
+    /// empty, the settings refuse it or its packages, or the record cannot be written. Nothing is installed until it starts.
     pub async fn save(&self, script: Script) -> Result<Saved, Error> {
         self.host.check_execution()?;
         script.validate(&self.policy.limits)?;
+        Launch::check(&self.policy, &script)?;
+        let packages = Packages::of(self, &script)?;
         let (workspace, id) = (self.clone(), audit::new_id());
         blocking(move || {
             let begin = |records: &Path| Record::begin(&workspace, records, &id, &script);
             let record = workspace.records.as_deref().map(begin).transpose()?;
-            Ok(Saved { workspace, id, script, record })
+            Ok(Saved { workspace, id, script, packages, record })
         })
         .await
     }
@@ -100,6 +108,13 @@ impl Saved {
     /// The text that will run, with any secret in it.
     pub fn text(&self) -> &str {
         &self.script.text
+    }
+
+    /// Installs its packages, for another process to run it with. No part of the promised API.
+    #[doc(hidden)]
+    pub async fn install(&mut self) -> Result<Vec<Installed>, Error> {
+        self.packages.install(&self.workspace, &self.script).await?;
+        Ok(self.packages.installed.clone())
     }
 
     /// Starts it on the current tokio runtime.
@@ -120,9 +135,11 @@ impl Saved {
         let masker = Masker::new(&self.workspace.policy);
         match &mut result {
             Ok(report) => {
+                (report.packages, report.hint) = (self.packages.versions(), self.hint(report));
                 report.id = self.id;
                 report.error.iter_mut().for_each(|error| masker.mask_error(error));
-                report.changed.iter_mut().chain(&mut report.refused_hosts).for_each(|name| *name = masker.mask(name));
+                let names = report.changed.iter_mut().chain(&mut report.refused_hosts).chain(&mut report.packages);
+                names.chain(&mut report.hint).for_each(|name| *name = masker.mask(name));
             }
             Err(error) => masker.mask_error(error),
         }
@@ -137,8 +154,16 @@ impl Saved {
         .await
     }
 
+    fn hint(&self, report: &Report) -> Option<String> {
+        if !report.refused_hosts.is_empty() {
+            return Some(crate::hints::for_refused_hosts(&report.refused_hosts));
+        }
+        let log = if self.script.merge_output { &report.stdout } else { &report.stderr };
+        report.exit_code.filter(|code| *code != 0).and_then(|_| self.packages.hint(&self.workspace, &self.script, log))
+    }
+
     async fn execute(&mut self, logs: &Logs, cancel: &CancellationToken) -> Result<Report, Error> {
-        let (workspace, script) = (&self.workspace, &mut self.script);
+        let (workspace, script, packages) = (&self.workspace, &mut self.script, &mut self.packages);
         let usual = workspace.policy.limits.timeout;
         let limit = script.timeout.map_or(usual, |asked| asked.min(workspace.max_timeout.max(usual)));
         let callers_deadline = script.deadline;
@@ -146,10 +171,14 @@ impl Saved {
 
         let saved = self.record.as_ref().filter(|record| !record.masked).map(|record| record.path.as_path());
         let prepare = async {
+            let until_deadline =
+                callers_deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+            let installed = tokio::time::timeout(until_deadline, packages.install(workspace, script)).await;
+            installed.map_err(|_| too_late())??;
             let slot = tokio::time::timeout(time_left(), workspace.slots.acquire()).await;
             let slot = slot
                 .map_err(|_| Error::new(ErrorKind::Overloaded, "other scripts held every slot until the deadline"))?;
-            let launch = Launch::prepare(workspace, script, saved).await?;
+            let launch = Launch::prepare(workspace, script, saved, packages).await?;
             let root = script.list_changes.then(|| workspace.folder()).transpose()?;
             let before = blocking(move || Ok(root.map(|root| (Snapshot::take(&root), root)))).await?;
             Ok::<_, Error>((slot, launch, before))
@@ -169,6 +198,10 @@ fn cancelled() -> Error {
     Error::new(ErrorKind::Cancelled, "the script was cancelled")
 }
 
+fn too_late() -> Error {
+    Error::new(ErrorKind::Timeout, "the deadline passed before the script could start")
+}
+
 fn timed_out(limit: Duration) -> Error {
     let limit = humantime::format_duration(Duration::from_millis(limit.as_millis() as u64));
     Error::new(ErrorKind::Timeout, format!("the script timed out after {limit}"))
@@ -182,7 +215,7 @@ async fn supervise(
     cancel: &CancellationToken,
 ) -> Result<Report, Error> {
     if limit.is_zero() {
-        return Err(Error::new(ErrorKind::Timeout, "the deadline passed before the script could start"));
+        return Err(too_late());
     }
     let Launch { enclosure, argv, env, stdin } = launch;
     let ((their_stdout, mut stdout), (their_stderr, mut stderr)) = (output_pipe()?, output_pipe()?);

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::Installed;
 use crate::error::size;
 use crate::{Error, Language, Limits};
 
@@ -32,6 +33,14 @@ impl ScriptLanguage {
             Self::Node => "node",
         }
     }
+
+    pub(super) fn interpreted(self) -> Option<Language> {
+        match self {
+            Self::Shell => None,
+            Self::Python => Some(Language::Python),
+            Self::Node => Some(Language::Node),
+        }
+    }
 }
 
 impl FromStr for ScriptLanguage {
@@ -53,6 +62,8 @@ impl FromStr for ScriptLanguage {
 pub struct Script {
     pub(super) language: ScriptLanguage,
     pub(super) text: String,
+    pub(super) packages: Vec<(Language, String)>,
+    pub(super) installed: Option<Vec<Installed>>,
     pub(super) timeout: Option<Duration>,
     pub(super) deadline: Option<Instant>,
     pub(super) stdin: Option<OwnedFd>,
@@ -72,6 +83,8 @@ impl Script {
         Self {
             language,
             text: if from_windows { text.replace("\r\n", "\n") } else { text.into() },
+            packages: Vec::new(),
+            installed: None,
             timeout: None,
             deadline: None,
             stdin: None,
@@ -98,6 +111,20 @@ impl Script {
         Self::new(ScriptLanguage::Node, text)
     }
 
+    /// Adds a package for one of the interpreters, written as for [`Request::package`](crate::Request::package). A
+    /// Python or Node script may also declare its own in a block. Installing is no part of the time limit.
+    pub fn package(mut self, language: Language, package: impl Into<String>) -> Self {
+        self.packages.push((language, package.into()));
+        self
+    }
+
+    /// Gives it just these packages, which another process has installed. No part of the promised API.
+    #[doc(hidden)]
+    pub fn installed(mut self, sets: Vec<Installed>) -> Self {
+        self.installed = Some(sets);
+        self
+    }
+
     /// Sets the time limit in place of the policy's. It is cut to the workspace's cap.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
@@ -119,7 +146,7 @@ impl Script {
     /// Hands the script to this program on its standard input, in place of an interpreter.
     ///
     /// The program is trusted to be a sandbox: it runs unconfined, with this process's environment. Limits, masking
-    /// and clean-up still apply.
+    /// and clean-up still apply. No packages are installed for it.
     pub fn runner(mut self, program: impl Into<PathBuf>) -> Self {
         self.runner = Some(program.into());
         self
@@ -165,7 +192,14 @@ impl Script {
         if self.timeout.is_some_and(|timeout| timeout.is_zero()) {
             return Err(Error::invalid_request("the time limit must be above 0"));
         }
+        if self.names_packages_of(Language::Wasm) {
+            return Err(Error::invalid_request("a script's packages are for Python or Node"));
+        }
         Ok(())
+    }
+
+    pub(super) fn names_packages_of(&self, language: Language) -> bool {
+        self.packages.iter().any(|(of, _)| *of == language)
     }
 
     pub(super) fn extension(&self) -> &'static str {

@@ -20,7 +20,8 @@ struct Network {
 
 impl Network {
     fn new() -> Self {
-        let (listener, looked_up) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), Arc::<Mutex<Vec<_>>>::default());
+        let (listener, looked_up) =
+            (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), Arc::<Mutex<Vec<_>>>::default());
         listener.set_nonblocking(true).unwrap();
         let names = looked_up.clone();
         let resolver = move |name: &str| {

@@ -65,6 +65,10 @@ pub(super) fn listing(label: &str, names: &[String]) -> String {
     }
 }
 
+pub(super) fn refusals(hosts: &[String]) -> String {
+    listing("connections that the sandbox refused", hosts)
+}
+
 /// The latest line that a call has printed, for its progress notifications.
 #[derive(Default)]
 pub(super) struct LastLine(watch::Sender<Option<String>>);

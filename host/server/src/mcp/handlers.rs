@@ -16,6 +16,7 @@ pub(super) struct RunHandler {
     source: String,
     #[serde(default, deserialize_with = "present")]
     input: Option<Value>,
+    packages: Option<Vec<String>>,
 }
 
 /// Keeps an input of `null` apart from no input.
@@ -27,7 +28,7 @@ impl Tools {
     pub(super) async fn run_handler(&self, arguments: RunHandler, last_line: &LastLine) -> Result<Answer, Error> {
         let mut body = RequestBody::default();
         (body.language, body.source) = (Some(arguments.language), Some(arguments.source));
-        body.input = arguments.input.map(Json::from);
+        (body.input, body.packages) = (arguments.input.map(Json::from), arguments.packages);
         self.run(body, last_line).await
     }
 
@@ -70,6 +71,7 @@ fn word(outcome: Outcome) -> Answer {
     let mut text = outcome.error.as_ref().map_or_else(|| result.to_owned(), answer::describe);
     let names: Vec<_> = outcome.files.iter().map(|file| file.path.clone()).collect();
     text += &listing("files made in the call's scratch folder", &names);
+    text += &answer::refusals(&outcome.refused_hosts);
     for (name, log) in [("stdout", &outcome.stdout), ("stderr", &outcome.stderr)] {
         text.extend((!log.is_empty()).then(|| format!("\n{name}:\n{}", log.trim_end_matches('\n'))));
     }
@@ -92,10 +94,13 @@ fn opening_comment(source: &str) -> String {
     let source = source.trim_start_matches('\u{FEFF}');
     let source =
         source.strip_prefix("#!").map_or(source, |rest| rest.split_once('\n').unwrap_or_default().1).trim_start();
-    // A PEP 723 block lists packages.
-    let source =
-        source.strip_prefix("# /// script").and_then(|rest| rest.split_once("# ///")).map_or(source, |it| it.1);
-    let source = source.trim_start();
+    // The block that lists packages may come before the description or right after it.
+    let around_block =
+        [("# /// script", "# ///"), ("// /// script", "// ///")].into_iter().find_map(|(open, close)| {
+            let (before, rest) = source.split_once(open)?;
+            Some(format!("{before}\n{}", rest.split_once(close)?.1))
+        });
+    let source = around_block.as_deref().unwrap_or(source).trim_start();
     let block = [(r#"""""#, r#"""""#), ("'''", "'''"), ("/*", "*/")]
         .into_iter()
         .find_map(|(open, close)| Some(source.strip_prefix(open)?.split_once(close)?.0));

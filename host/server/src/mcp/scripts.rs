@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use handler_host::Error;
 use handler_host::workspace::{Report, Script, ScriptLanguage};
+use handler_host::{Error, ErrorKind, Language, Runtime};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -17,6 +17,7 @@ const IMAGE_EXTENSIONS: [&str; 5] = [".png", ".jpg", ".jpeg", ".gif", ".webp"];
 pub(super) struct RunScript {
     script: String,
     timeout_sec: Option<f64>,
+    packages: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -29,14 +30,27 @@ impl Tools {
     pub(super) async fn run_script(
         &self,
         language: ScriptLanguage,
-        RunScript { script, timeout_sec }: RunScript,
+        RunScript { script, timeout_sec, packages }: RunScript,
         last_line: &LastLine,
     ) -> Result<Answer, Error> {
+        // An operator who allows requests only WASI must not find that they can start a process.
+        if !self.catalog.ceiling().runtimes.contains(&Runtime::Process) {
+            return Err(Error::new(ErrorKind::Denied, "the settings forbid the process runtime, which scripts need"));
+        }
         if timeout_sec.is_some_and(|seconds| seconds <= 0.0) {
             return Err(invalid("timeout_sec must be above 0"));
         }
         let timeout = timeout_sec.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
         let script = Script::new(language, script).merge_output(true).note("over MCP");
+        let script = match (language, packages.unwrap_or_default()) {
+            (ScriptLanguage::Shell, packages) if !packages.is_empty() => {
+                return Err(invalid("run_shell takes no `packages`; use run_python or run_node"));
+            }
+            (ScriptLanguage::Node, packages) => {
+                packages.into_iter().fold(script, |it, name| it.package(Language::Node, name))
+            }
+            (_, packages) => packages.into_iter().fold(script, |it, name| it.package(Language::Python, name)),
+        };
         let workspace = self.workspace().await?;
         let mut running = workspace.save(timeout.into_iter().fold(script, Script::timeout)).await?.start();
         while let Some(chunk) = running.next_log().await {
@@ -80,6 +94,7 @@ fn describe(report: &Report) -> String {
     if report.changed_incomplete {
         text += "\nparts of the workspace could not be compared, so other files may have changed";
     }
-    text += &listing("connections that the sandbox refused", &report.refused_hosts);
+    text += &answer::refusals(&report.refused_hosts);
+    text.extend(report.hint.as_ref().map(|hint| format!("\nhint: {hint}")));
     if report.stdout.is_empty() { text + "\nno output" } else { format!("{text}\noutput:\n{}", report.stdout) }
 }

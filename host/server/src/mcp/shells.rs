@@ -7,7 +7,7 @@ use handler_host::session::{Exec, ExecState, Input, Reply, Sessions, Signal};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::answer::Answer;
+use super::answer::{self, Answer};
 use super::tools::{Tools, invalid};
 
 /// How long `input` waits for what comes of it.
@@ -132,6 +132,7 @@ fn word(reply: Reply) -> Answer {
     };
     text.extend(reply.exit_code.map(|code| format!("\nexit code: {code}")));
     text.extend(reply.reason.as_ref().map(|reason| format!("\nreason: {reason}")));
+    text += &answer::refusals(&reply.refused_hosts);
     text += &if reply.output.is_empty() { "\nno output".into() } else { format!("\noutput:\n{}", reply.output) };
     Answer { structured: Some(json!(reply)), ..Answer::text(text) }
 }

@@ -28,6 +28,7 @@ pub struct Tools {
     pub(super) pages: Pages,
     pub(super) max_wait: Duration,
     script_policy: Policy,
+    note_on_packages: String,
     workspace: OnceCell<Workspace>,
 }
 
@@ -47,7 +48,17 @@ impl Tools {
     /// If `script_policy` names no workspace, the first script gets a new folder in the temporary folder.
     pub fn new(host: Host, catalog: Catalog, sessions: Sessions, script_policy: Policy) -> Self {
         let (pages, max_wait) = (Pages::new(30_000), Duration::from_secs(45));
-        Self { host, catalog, sessions, sidecar: None, pages, max_wait, script_policy, workspace: OnceCell::new() }
+        Self {
+            host,
+            catalog,
+            sessions,
+            sidecar: None,
+            pages,
+            max_wait,
+            script_policy,
+            note_on_packages: String::new(),
+            workspace: OnceCell::new(),
+        }
     }
 
     /// Sets how many characters a result shows. The least is 1,000.
@@ -62,6 +73,12 @@ impl Tools {
         Self { max_wait, ..self }
     }
 
+    /// Sets what the tools that run Python and JavaScript say of packages.
+    #[must_use]
+    pub fn with_note_on_packages(self, note_on_packages: String) -> Self {
+        Self { note_on_packages, ..self }
+    }
+
     pub(super) async fn workspace(&self) -> Result<&Workspace, Error> {
         let open = async || {
             let mut policy = self.script_policy.clone();
@@ -74,7 +91,8 @@ impl Tools {
                 tracing::info!(path = %folder.display(), "made a workspace");
                 policy.workspace = Some(folder);
             }
-            Ok(Workspace::open(&self.host, policy)?.with_max_timeout(self.catalog.ceiling().max_timeout))
+            let (workspace, ceiling) = (Workspace::open(&self.host, policy)?, self.catalog.ceiling());
+            Ok(workspace.with_max_timeout(ceiling.max_timeout).with_install(ceiling.allow_install))
         };
         self.workspace.get_or_try_init(open).await
     }
@@ -104,7 +122,18 @@ impl Tools {
             .replace("{timeout}", &timeout.as_secs_f64().to_string())
             .replace("{cap}", &self.catalog.ceiling().max_timeout.max(timeout).as_secs_f64().to_string())
             .replace("{wait_ms}", &self.max_wait.as_millis().to_string());
-        serde_json::from_str(&definitions).expect("tools.json is a JSON array")
+        let mut tools: Vec<Value> = serde_json::from_str(&definitions).expect("tools.json is a JSON array");
+        for tool in tools.iter_mut().filter(|tool| tool.pointer("/inputSchema/properties/packages").is_some()) {
+            let description = format!("{} {}", tool["description"].as_str().unwrap_or_default(), self.note_on_packages);
+            tool["description"] = description.trim_end().into();
+            // A model is not offered what it would be denied.
+            if let (Value::Object(arguments), false) =
+                (&mut tool["inputSchema"]["properties"], self.catalog.ceiling().allow_install)
+            {
+                arguments.remove("packages");
+            }
+        }
+        tools
     }
 
     /// The named handlers, by the names of their tools. One that has a built-in tool's name gets a prefix.

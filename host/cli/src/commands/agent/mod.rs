@@ -8,14 +8,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use handler_host::workspace::{Report, ScriptLanguage};
-use handler_host::{Error, ErrorKind, Limits, Policy};
+use handler_host::{Error, ErrorKind, Limits, Policy, Runtime, SandboxMode};
 
 use self::model::{Message, Model};
 use self::reply::Reply;
 use super::exec::{self, Echo, ExecFlags, Executor, Job, Stopped};
 use crate::exit::invalid;
 use crate::print;
-use crate::settings::{flag, section};
+use crate::settings::{Settings, flag, section};
 use crate::signals::Signals;
 
 const INSTRUCTIONS: &str = include_str!("instructions.txt");
@@ -67,15 +67,15 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
     let Args { task, url, model, key_env, command, max_calls, flags } = args;
-    let (settings, language) = (flags.settings()?, flags.language()?.unwrap_or(ScriptLanguage::Shell));
+    let (mut settings, language) = (flags.settings()?, flags.language()?.unwrap_or(ScriptLanguage::Shell));
+    let packages = flags.packages;
+    exec::packages::add_to_base(&mut settings, &packages, language);
     let mut own = settings.sections.agent.clone();
     if url.is_some() || command.is_some() {
         (own.url, own.command) = (None, None);
     }
     let flags = AgentSettings { url, model, key_env, command, max_calls, ..AgentSettings::default() };
     section::Setting::overlay(&mut own, flags);
-    // Before any model is paid for a script that cannot run, or started as a program.
-    settings.check_execution()?;
 
     let mut policy = settings.policy(Limits::for_builds())?;
     let key = own.key()?;
@@ -90,21 +90,48 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
     if task.trim().is_empty() {
         return Err(invalid("the task is empty").with_hint("give it as arguments, or on stdin"));
     }
-    let instructions =
-        INSTRUCTIONS.replace("{timeout}", &humantime::format_duration(policy.limits.timeout).to_string());
+    if policy.runtime != Runtime::Process {
+        let refusal =
+            Error::new(ErrorKind::Denied, "scripts run only in the process runtime, and the policy names wasi");
+        return Err(refusal.with_hint("use --runtime process"));
+    }
+    let instructions = INSTRUCTIONS
+        .replace("{timeout}", &humantime::format_duration(policy.limits.timeout).to_string())
+        .replace("{surroundings}", &surroundings(&settings, &policy));
     let transcript = vec![Message::new("system", instructions), Message::new("user", task)];
     let executor = Executor::new(&settings, policy)?;
     let agent = Agent { model, executor, language, max_calls: own.max_calls.map_or(20, NonZeroU32::get) };
     super::block_on(async {
-        let ended = agent.work(transcript, &mut Signals::catch()?).await;
+        let mut signals = Signals::catch()?;
+        let work = async {
+            tokio::select! {
+                installed = agent.executor.install_base(&packages, language) => installed?,
+                signal = signals.next() => return Err(Stopped::Signal(signal)),
+            }
+            agent.work(transcript, &mut signals).await
+        };
+        let ended = work.await;
         agent.executor.shutdown().await;
         match ended {
             Ok(answer) => Ok(print::text(&format!("{}\n", print::harmless(&answer)))
                 .map_or_else(print::lost_output, |()| ExitCode::SUCCESS)),
-            Err(Stopped::Failed(error)) => Err(error),
+            Err(Stopped::Unfit(error) | Stopped::Failed(error)) => Err(error),
             Err(Stopped::Signal(signal)) => Ok(signal.exit_code()),
         }
     })
+}
+
+/// What the model's scripts can reach and import. Of a runner's sandbox we know nothing.
+fn surroundings(settings: &Settings, policy: &Policy) -> String {
+    if settings.sections.exec.runner.is_some() {
+        return "It may have no network.".into();
+    }
+    let network = match &policy.grants.net[..] {
+        _ if policy.sandbox == SandboxMode::Off => "any".into(),
+        [] => "none".into(),
+        hosts => hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "),
+    };
+    format!("Network access: {network}. {}", exec::packages::describe(settings))
 }
 
 /// Keeps the API key from scripts, under whatever name this process has it.
@@ -164,15 +191,18 @@ impl Agent {
     }
 
     async fn run(&self, language: ScriptLanguage, text: String, signals: &mut Signals) -> Result<String, Stopped> {
-        let job = Job { language, text, passes_stdin: false, merge_output: true, list_changes: true };
+        let job =
+            Job { language, text, packages: Vec::new(), passes_stdin: false, merge_output: true, list_changes: true };
         match self.executor.run(job, Echo::Stderr, signals).await {
             Ok(report) => {
                 exec::warn_of(&report);
                 print::note(&ending(&report));
                 Ok(describe(&report))
             }
-            Err(Stopped::Failed(error)) if error.type_name.as_deref() == Some(Executor::DECLINED) => {
-                Ok("Nothing ran: the user declined this script. Find another way, or say DONE.".into())
+            Err(Stopped::Unfit(error)) => {
+                let hint = error.hint.map(|hint| format!("\n{hint}")).unwrap_or_default();
+                print::warning(&format!("nothing ran: {}{hint}", error.message));
+                Ok(format!("Nothing ran: {}{hint}\nFind another way, or say DONE.", error.message))
             }
             Err(stopped) => Err(stopped),
         }
@@ -196,6 +226,7 @@ fn describe(report: &Report) -> String {
     if !report.refused_hosts.is_empty() {
         text += &format!("\nthe sandbox refused connections to: {}", report.refused_hosts.join(", "));
     }
+    text.extend(report.hint.as_ref().map(|hint| format!("\nhint: {hint}")));
     let characters: Vec<char> = report.stdout.chars().collect();
     match characters.len().saturating_sub(MAX_OUTPUT) {
         _ if characters.is_empty() => text + "\nno output",

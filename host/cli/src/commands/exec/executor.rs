@@ -5,12 +5,13 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use handler_host::workspace::{Report, Saved, Script, ScriptLanguage, Workspace};
-use handler_host::{Error, ErrorKind, Host, LogStream, Policy};
+use handler_host::{Error, ErrorKind, Host, Language, LogStream, Policy, Request};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::ask::{self, Answer};
 use super::other_user::OtherUser;
+use super::packages;
 use crate::patient::Patient;
 use crate::print;
 use crate::settings::{Program, Settings};
@@ -21,6 +22,8 @@ use crate::signals::{Signal, Signals};
 pub(crate) struct Job {
     pub(crate) language: ScriptLanguage,
     pub(crate) text: String,
+    /// As `--with` names them.
+    pub(crate) packages: Vec<String>,
     pub(crate) passes_stdin: bool,
     pub(crate) merge_output: bool,
     pub(crate) list_changes: bool,
@@ -30,6 +33,8 @@ impl Job {
     /// The script, but for its standard input.
     pub(super) fn script(&self, runner: Option<&Path>) -> Script {
         let script = Script::new(self.language, &*self.text).stream_whole_logs(true);
+        let located = self.packages.iter().map(|package| packages::locate(package, self.language));
+        let script = located.fold(script, |script, (language, name)| script.package(language, name));
         runner.into_iter().fold(script, Script::runner).merge_output(self.merge_output).list_changes(self.list_changes)
     }
 }
@@ -44,8 +49,9 @@ pub(crate) enum Echo {
 
 /// Why there is no report.
 pub(crate) enum Stopped {
-    /// None of the script ran. The person's "no" is `denied` with the type [`Executor::DECLINED`], and "quit" is
-    /// `cancelled`.
+    /// None of it ran, but another script might: this one is malformed, lacks its packages, or got the person's "no".
+    Unfit(Error),
+    /// None of it ran, and no other would. The person's "quit" is `cancelled`.
     Failed(Error),
     Signal(Signal),
 }
@@ -65,16 +71,24 @@ pub(crate) struct Executor {
 }
 
 impl Executor {
-    pub(crate) const DECLINED: &str = "Declined";
-
     pub(crate) fn new(settings: &Settings, mut policy: Policy) -> Result<Self, Error> {
         let own = &settings.sections.exec;
         policy.workspace.get_or_insert_with(|| std::env::current_dir().unwrap_or_else(|_| ".".into()));
         let host = settings.host_builder_with_data(policy.clone(), own.data.as_deref()).spares(0).build();
-        let workspace = Workspace::open(&host, policy)?;
+        let workspace = Workspace::open(&host, policy)?.with_install(settings.ceiling().allow_install);
         let runner = own.runner.clone().map(|Program(path)| path);
         let user = own.user.as_deref().map(|name| OtherUser::new(name, settings, &host, runner.as_deref()));
         Ok(Self { user: user.transpose()?, ask: own.ask.unwrap_or(false), host, workspace, runner })
+    }
+
+    /// Installs the base sets of these packages' languages now, so that a wrong name is not blamed on a script.
+    pub(crate) async fn install_base(&self, packages: &[String], script: ScriptLanguage) -> Result<(), Error> {
+        for language in [Language::Python, Language::Node] {
+            if packages.iter().any(|package| packages::locate(package, script).0 == language) {
+                self.host.install(Request::new(language, "0")).await?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) async fn run(&self, job: Job, echo: Echo, signals: &mut Signals) -> Result<Report, Stopped> {
@@ -84,11 +98,13 @@ impl Executor {
             None if job.passes_stdin => script = script.stdin(super::stdin_pipe()?),
             None => {}
         }
-        let saved = self.workspace.save(script).await?;
+        let saved = self.workspace.save(script).await;
+        let mut saved = saved.map_err(|error| sort(error, &[ErrorKind::InvalidRequest, ErrorKind::Denied]))?;
         if self.ask
-            && let Err(stopped) = self.approve(&saved, signals).await
+            && let Err(stopped) = self.approve(&saved, &job.packages, signals).await
         {
-            let error = if let Stopped::Failed(error) = &stopped { error.clone() } else { quit() };
+            let error =
+                if let Stopped::Unfit(error) | Stopped::Failed(error) = &stopped { error.clone() } else { quit() };
             let _ = saved.finish(Err(error)).await;
             return Err(stopped);
         }
@@ -96,7 +112,10 @@ impl Executor {
         let output = Output { echo, stop: watch::Sender::new(None), mid_line: Cell::new(false) };
         let mut work = std::pin::pin!(async {
             match &self.user {
-                Some(user) => saved.finish(user.run(job, &output).await).await,
+                Some(user) => {
+                    let result = user.run(job, &mut saved, &output).await;
+                    saved.finish(result).await
+                }
                 None => run_here(saved, &output).await,
             }
         });
@@ -110,15 +129,18 @@ impl Executor {
             return Err(Stopped::Signal(signal));
         }
         // A message of ours may follow, and should start its own line.
-        let is_followed = |report: &Report| echo == Echo::Stderr || report.error.is_some() || report.kept.is_some();
+        let is_followed = |report: &Report| {
+            echo == Echo::Stderr || report.error.is_some() || report.hint.is_some() || report.kept.is_some()
+        };
         if output.mid_line.get() && result.as_ref().is_ok_and(is_followed) {
             print::to_stderr("\n");
         }
-        Ok(result?)
+        result.map_err(|error| sort(error, &[ErrorKind::Dependency]))
     }
 
-    async fn approve(&self, saved: &Saved, signals: &mut Signals) -> Result<(), Stopped> {
+    async fn approve(&self, saved: &Saved, packages: &[String], signals: &mut Signals) -> Result<(), Stopped> {
         let mut how = format!("in {}", self.workspace.path().display());
+        how.extend((!packages.is_empty()).then(|| format!(" with {}", packages.join(", "))));
         how.extend(self.user.as_ref().map(|user| format!(" as {}", user.name)));
         how.extend(self.runner.as_ref().map(|runner| format!(" through {}", runner.display())));
         let answer = tokio::select! {
@@ -129,9 +151,7 @@ impl Executor {
             Answer::Yes => Ok(()),
             Answer::Quit => Err(quit().into()),
             Answer::No => {
-                let mut error = Error::new(ErrorKind::Denied, "the person at the terminal did not allow the script");
-                error.type_name = Some(Self::DECLINED.into());
-                Err(error.into())
+                Err(Stopped::Unfit(Error::new(ErrorKind::Denied, "the person at the terminal declined the script")))
             }
         }
     }
@@ -140,6 +160,10 @@ impl Executor {
         self.workspace.shutdown().await;
         self.host.shutdown().await;
     }
+}
+
+fn sort(error: Error, of_the_script: &[ErrorKind]) -> Stopped {
+    if of_the_script.contains(&error.kind) { Stopped::Unfit(error) } else { Stopped::Failed(error) }
 }
 
 fn quit() -> Error {

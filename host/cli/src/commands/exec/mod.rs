@@ -2,7 +2,9 @@
 
 mod ask;
 mod executor;
+mod handover;
 pub(super) mod other_user;
+pub(super) mod packages;
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
@@ -49,6 +51,12 @@ pub(super) struct ExecFlags {
     /// The language of a script that does not name its own: shell (the default), python or node
     #[arg(long)]
     lang: Option<String>,
+    /// Install a package: from npm for Node or as in npm:lodash, and otherwise from PyPI (repeatable)
+    #[arg(long = "with", value_name = "PACKAGE")]
+    pub(super) packages: Vec<String>,
+    /// Install the packages that scripts declare [default: exec does, agent does not]
+    #[arg(long)]
+    allow_install: bool,
     /// Show each script on the terminal, and ask before running it
     #[arg(long)]
     ask: bool,
@@ -72,6 +80,13 @@ impl ExecFlags {
         let (user, runner, data) = (self.user.clone(), self.runner.clone(), self.data.clone());
         let flags = ExecSettings { ask: self.ask.then_some(true), user, runner, data };
         section::Setting::overlay(&mut settings.sections.exec, flags);
+        section::Setting::overlay(&mut settings.sections.grantable.install, self.allow_install.then_some(true));
+        // Before a script is waited for, or a model is paid for one.
+        settings.check_execution()?;
+        if settings.sections.exec.runner.is_some() && !self.packages.is_empty() {
+            return Err(invalid("a runner has its own interpreter, so --with cannot give it packages")
+                .with_hint("declare them in the script, for a runner that installs them"));
+        }
         Ok(settings)
     }
 
@@ -81,21 +96,22 @@ impl ExecFlags {
 }
 
 pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
-    let (settings, language) = (args.flags.settings()?, args.flags.language()?);
+    let (mut settings, language) = (args.flags.settings()?, args.flags.language()?);
+    settings.sections.grantable.install.get_or_insert(true);
     let policy = settings.policy(Limits::for_builds())?;
     let path = args.path.as_deref().filter(|path| *path != Path::new("-"));
     let text = read_text(path, "script", policy.limits.max_source)?;
     let language = language.or_else(|| language_of(path, &text)).unwrap_or(ScriptLanguage::Shell);
     let passes_stdin = path.is_some() && !io::stdin().is_terminal() && settings.sections.exec.runner.is_none();
     let executor = Executor::new(&settings, policy)?;
-    let job =
-        Job { language, text, passes_stdin, merge_output: same_file(io::stdout(), io::stderr()), list_changes: false };
+    let (packages, merge_output) = (args.flags.packages, same_file(io::stdout(), io::stderr()));
+    let job = Job { language, text, packages, passes_stdin, merge_output, list_changes: false };
     super::block_on(async {
         let ran = executor.run(job, Echo::Through, &mut Signals::catch()?).await;
         executor.shutdown().await;
         match ran {
             Ok(report) => Ok(tell(&report)),
-            Err(Stopped::Failed(error)) => Err(error),
+            Err(Stopped::Unfit(error) | Stopped::Failed(error)) => Err(error),
             Err(Stopped::Signal(signal)) => Ok(signal.exit_code()),
         }
     })
@@ -111,8 +127,8 @@ fn tell(report: &Report) -> ExitCode {
 
 /// Tells the person what the script's own output does not.
 pub(super) fn warn_of(report: &Report) {
-    if !report.refused_hosts.is_empty() {
-        print::note(&format!("the script was refused {}; allow that with --net", report.refused_hosts.join(", ")));
+    if let Some(hint) = &report.hint {
+        print::note(hint);
     }
     if let Some(why) = &report.audit_error {
         print::warning(&format!("cannot complete the audit record: {why}"));

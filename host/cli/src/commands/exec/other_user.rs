@@ -10,9 +10,9 @@ use std::process::{ExitCode, Stdio};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use handler_host::workspace::{Report, Workspace};
+use handler_host::workspace::{Installed, Report, Saved, Workspace};
 use handler_host::{
-    Error, ErrorKind, Grants, Host, HostBuilder, Limits, LogStream, Policy, Protection, Runtime, SandboxMode,
+    Error, ErrorKind, Grants, Host, HostBuilder, Language, Limits, LogStream, Policy, Protection, Runtime, SandboxMode,
 };
 use rustix::event::{PollFd, PollFlags, poll};
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{ChildStdin, Command};
 
 use super::executor::{Job, Output};
+use super::handover::Parcel;
 use crate::exit::invalid;
 use crate::flags::PolicyFlags;
 use crate::print;
@@ -111,12 +112,18 @@ impl OtherUser {
         Ok(command)
     }
 
-    pub(super) async fn run(&self, job: Job, output: &Output) -> Result<Report, Error> {
+    pub(super) async fn run(&self, job: Job, saved: &mut Saved, output: &Output) -> Result<Report, Error> {
+        // The registries' settings and passwords are ours, and stay with us.
+        let sets = tokio::select! {
+            sets = saved.install() => sets?,
+            () = output.stopped() => return Err(Error::new(ErrorKind::Cancelled, "the script was cancelled")),
+        };
+        let parcels: Vec<_> = sets.into_iter().map(Parcel::list).collect::<Result<_, _>>().map_err(not_handed_over)?;
         let failed = |why: &dyn std::fmt::Display| {
             unavailable(format!("cannot run the script as {}: {why}", self.name))
                 .with_hint(format!("run as root, or let sudo run `handler {COMMAND}` as that user without a password"))
         };
-        let order = serde_json::to_string(&(&self.terms, &job)).map_err(|why| failed(&why))?;
+        let order = serde_json::to_string(&(&self.terms, &job, &parcels)).map_err(|why| failed(&why))?;
         let mut child = self.command().and_then(|mut command| command.spawn()).map_err(|why| failed(&why))?;
         let (Some(mut orders), Some(replies)) = (child.stdin.take(), child.stdout.take()) else {
             return Err(failed(&"it has no pipes"));
@@ -124,8 +131,11 @@ impl OtherUser {
         let hold_open = async move {
             tokio::select! {
                 () = async {
-                    let _ = send(&mut orders, order, job.passes_stdin).await;
-                    std::future::pending().await
+                    // The other process waits for the packages until the pipe closes.
+                    if send_order(&mut orders, order, &parcels).await.is_ok() {
+                        let _ = send_input(&mut orders, job.passes_stdin).await;
+                        std::future::pending::<()>().await;
+                    }
                 } => {}
                 () = output.stopped() => {}
             }
@@ -153,9 +163,20 @@ impl OtherUser {
     }
 }
 
-/// The order, then the script's input in lines of base64, then an empty line.
-async fn send(orders: &mut ChildStdin, order: String, passes_stdin: bool) -> io::Result<()> {
+fn not_handed_over(why: io::Error) -> Error {
+    unavailable(format!("cannot copy the packages for the other user: {why}"))
+}
+
+async fn send_order(orders: &mut ChildStdin, order: String, parcels: &[Parcel]) -> io::Result<()> {
     orders.write_all(format!("{order}\n").as_bytes()).await?;
+    for parcel in parcels {
+        parcel.send(orders).await?;
+    }
+    Ok(())
+}
+
+/// The script's input in lines of base64, then an empty line.
+async fn send_input(orders: &mut ChildStdin, passes_stdin: bool) -> io::Result<()> {
     let (mut stdin, mut buffer) = (tokio::io::stdin(), vec![0; 1 << 15]);
     while passes_stdin && let Ok(length @ 1..) = stdin.read(&mut buffer).await {
         orders.write_all(format!("{}\n", BASE64_STANDARD.encode(&buffer[..length])).as_bytes()).await?;
@@ -213,11 +234,13 @@ impl Terms {
     }
 
     /// That user's own settings can still refuse execution.
-    fn host(&self) -> Result<Host, Error> {
+    fn host(&self, parcels: &[Parcel]) -> Result<Host, Error> {
         let builder = Settings::load(&PolicyFlags::default())?.host_builder(self.policy()).spares(0);
         let builder = self.private.iter().fold(builder, HostBuilder::private_path);
-        let builder = self.python.iter().fold(builder, HostBuilder::python);
-        let builder = self.node.iter().fold(builder, HostBuilder::node);
+        // That user's PATH may lead to an interpreter that the packages do not fit.
+        let fitted = |language| parcels.iter().find(|parcel| parcel.is_for(language)).map(|it| &it.interpreter);
+        let builder = self.python.as_ref().or(fitted(Language::Python)).into_iter().fold(builder, HostBuilder::python);
+        let builder = self.node.as_ref().or(fitted(Language::Node)).into_iter().fold(builder, HostBuilder::node);
         Ok(self.landlock_abi.into_iter().fold(builder, HostBuilder::max_landlock_abi).build())
     }
 }
@@ -225,18 +248,32 @@ impl Terms {
 /// The second process.
 pub(crate) fn main() -> Result<ExitCode, Error> {
     let mut order = String::new();
-    let order = io::stdin().read_line(&mut order).and_then(|_| Ok(serde_json::from_str::<(Terms, Job)>(&order)?));
-    let (terms, job) = order.map_err(|why| invalid(format!("this command is internal to --user: {why}")))?;
+    let order =
+        io::stdin().read_line(&mut order).and_then(|_| Ok(serde_json::from_str::<(Terms, Job, Vec<Parcel>)>(&order)?));
+    let (terms, job, parcels) = order.map_err(|why| invalid(format!("this command is internal to --user: {why}")))?;
     let result = crate::commands::block_on(async {
-        let host = terms.host()?;
-        let result = serve(&host, &terms, &job).await;
+        let host = terms.host(&parcels)?;
+        let (_copies, sets) = receive(&parcels).map_err(not_handed_over)?;
+        let result = serve(&host, &terms, &job, sets).await;
         host.shutdown().await;
         result
     });
     Ok(write_reply(&Reply::Ended(Box::new(result))).map_or_else(print::lost_output, |()| ExitCode::SUCCESS))
 }
 
-async fn serve(host: &Host, terms: &Terms, job: &Job) -> Result<Report, Error> {
+/// The packages last as long as the folder that this gives.
+fn receive(parcels: &[Parcel]) -> io::Result<(Option<tempfile::TempDir>, Vec<Installed>)> {
+    if parcels.is_empty() {
+        return Ok((None, Vec::new()));
+    }
+    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    let folder = tempfile::Builder::new().prefix("handler-packages-").permissions(private).tempdir()?;
+    let sets = parcels.iter().map(|parcel| parcel.receive(io::stdin().lock(), folder.path()));
+    let sets = sets.collect::<io::Result<_>>()?;
+    Ok((Some(folder), sets))
+}
+
+async fn serve(host: &Host, terms: &Terms, job: &Job, sets: Vec<Installed>) -> Result<Report, Error> {
     let (input, mut feed) = io::pipe().map_err(|why| unavailable(format!("cannot make a pipe: {why}")))?;
     std::thread::spawn(move || {
         let lines = io::stdin().lock().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
@@ -246,7 +283,7 @@ async fn serve(host: &Host, terms: &Terms, job: &Job) -> Result<Report, Error> {
     let caller_gone = tokio::task::spawn_blocking(|| {
         rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&io::stdin(), PollFlags::empty())], None))
     });
-    let script = job.script(terms.runner.as_deref()).stdin(input);
+    let script = job.script(terms.runner.as_deref()).stdin(input).installed(sets);
     let mut running = Workspace::unaudited(host, terms.policy())?.save(script).await?.start();
     let relay = async {
         while let Some(chunk) = running.next_log().await {
