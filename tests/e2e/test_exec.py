@@ -242,7 +242,8 @@ def test_a_program_planted_on_the_path_never_runs_unconfined(handler):
     env, proof = {"PATH": f"{handler.cwd}/.venv/bin:{handler.env['PATH']}"}, handler.root / "escaped"
     plant = f"""
         echo 'import os; os.system("touch {proof} 2>/dev/null")' >{packages}/planted.pth
-        for name in git node bash; do printf '#!/bin/sh\\ntouch {proof}\\n' >.venv/bin/$name; chmod +x .venv/bin/$name; done
+        cd .venv/bin
+        for name in git node bash; do printf '#!/bin/sh\\ntouch {proof}\\n' >$name; chmod +x $name; done
     """
     assert handler("exec", input=plant, env=env).returncode == 0
     done = handler("exec", "--lang", "python", input="import mine; print(mine.answer)", env=env)
