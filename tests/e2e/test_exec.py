@@ -50,6 +50,12 @@ def test_a_command_that_reads_stdin_cannot_eat_the_script(handler):
         ("a.py", "print(6 * 7)", []),
         ("a.mjs", "import os from 'node:os'\nconsole.log(await 42)", []),
         ("a", "#!/usr/bin/env python3\nprint(42)", []),
+        ("a", "#!/usr/bin/env -S uv run --script\nprint(42)", []),
+        ("a.mjs", "console.log(await 42) // require(", []),
+        ("a.cjs", "const text = `\nimport x from 'y'`\nconsole.log(module.id && 42)", []),
+        ("a.js", "const f = async () => 42\nconsole.log(await f())", []),
+        ("a.js", "try {\n  console.log(await 42)\n} catch {}", []),
+        ("a.js", "async function f() {\nawait 1\nconsole.log(__dirname && 42) }\nf()", []),
         ("a.txt", "console.log(require('path').basename('/42'))", ["--lang", "js"]),
         ("a.sh", "\ufeffx=4\r\nif true; then\r\n echo ${x}2\r\nfi\r\n", []),
         ("wide.sh", "echo 42\r\n".encode("utf-16"), []),
@@ -75,11 +81,15 @@ def test_python_gets_its_absolute_path_and_the_workspaces_modules(handler, pytho
     handler.write("helper.py", "answer = 42")
     script = "import helper, json, sys; print(json.dumps([helper.answer, sys.executable, sys.argv]))"
     answer, program, argv = json.loads(handler("exec", "--lang", "python", "--python", python, input=script).stdout)
-    assert (answer, os.path.realpath(program)) == (42, os.path.realpath(python))
-    assert argv == [str(path) for path in handler.data.glob("workspaces/*/scripts/*/script.py")]
+    assert (answer, os.path.realpath(program), len(argv)) == (42, os.path.realpath(python), 1)
+    handler.write("sub/beside.py", "import helper")
+    assert handler("exec", handler.write("sub/main.py", "import beside; print(beside.helper.answer)")).stdout == "42\n"
+    assert argv[0] in [str(path) for path in handler.data.glob("workspaces/*/scripts/*/script.py")]
 
 
-@pytest.mark.parametrize(("script", "cause"), [("", "empty"), (" \n", "empty"), ("echo a\0b", "NUL")])
+@pytest.mark.parametrize(
+    ("script", "cause"), [("", "empty"), (" \n", "empty"), ("echo a\0b", "NUL"), ("#!/usr/bin/perl\nunlink x", "perl")]
+)
 def test_a_bad_script_is_refused(handler, script, cause):
     done = handler("exec", input=script)
     assert (done.returncode, audit(handler.data)) == (2, [])

@@ -62,6 +62,13 @@ def test_the_token_origin_and_host_are_checked(server, headers, status):
     assert server.request("POST", "/mcp", HELLO, usual | headers).status == status
 
 
+def test_a_client_can_end_its_session(server):
+    headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+    headers["Mcp-Session-Id"] = server.request("POST", "/mcp", HELLO, headers).getheader("Mcp-Session-Id")
+    assert server.request("DELETE", "/mcp", None, headers).status == 204
+    assert server.request("POST", "/mcp", {"jsonrpc": "2.0", "id": 2, "method": "ping"}, headers).status == 404
+
+
 @pytest.mark.parametrize(
     "scenario",
     [

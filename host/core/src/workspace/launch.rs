@@ -125,7 +125,9 @@ impl Launch {
         for language in [Language::Python, Language::Node] {
             // The script's file is elsewhere, but it should find the workspace's modules.
             let own = (script.language.interpreted() == Some(language)).then_some(workspace.root.as_path());
-            for folder in packages.folder(language).into_iter().chain(own) {
+            let origin = script.origin.as_ref().filter(|_| own.is_some()).and_then(|file| file.canonicalize().ok());
+            let beside = origin.as_deref().and_then(Path::parent).filter(|folder| Some(*folder) != own);
+            for folder in packages.folder(language).into_iter().chain(beside).chain(own) {
                 match language {
                     Language::Python => search_too(&mut env, "PYTHONPATH", folder),
                     _ => search_too(&mut env, "NODE_PATH", &folder.join("node_modules")),

@@ -131,6 +131,7 @@ impl Saved {
     }
 
     /// Records an ending that came about elsewhere, such as a refusal or a run in another process, and gives it back.
+    #[doc(hidden)]
     pub async fn finish(self, mut result: Result<Report, Error>) -> Result<Report, Error> {
         let masker = Masker::new(&self.workspace.policy);
         match &mut result {

@@ -1,7 +1,7 @@
 //! A script, and how it is to run.
 
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
@@ -62,6 +62,7 @@ impl FromStr for ScriptLanguage {
 pub struct Script {
     pub(super) language: ScriptLanguage,
     pub(super) text: String,
+    pub(super) origin: Option<PathBuf>,
     pub(super) packages: Vec<(Language, String)>,
     pub(super) installed: Option<Vec<Installed>>,
     pub(super) timeout: Option<Duration>,
@@ -83,6 +84,7 @@ impl Script {
         Self {
             language,
             text: if from_windows { text.replace("\r\n", "\n") } else { text.into() },
+            origin: None,
             packages: Vec::new(),
             installed: None,
             timeout: None,
@@ -109,6 +111,13 @@ impl Script {
     /// A Node script.
     pub fn node(text: impl Into<String>) -> Self {
         Self::new(ScriptLanguage::Node, text)
+    }
+
+    /// Names the file that the text came from. Python then imports the modules beside it, where it may read them, and
+    /// `.mjs` or `.cjs` settles what kind of module it is.
+    pub fn path(mut self, file: impl Into<PathBuf>) -> Self {
+        self.origin = Some(file.into());
+        self
     }
 
     /// Adds a package for one of the interpreters, written as for [`Request::package`](crate::Request::package). A
@@ -173,6 +182,7 @@ impl Script {
 
     /// Sets whether [`Running::next_log`](super::Running::next_log) gives all output, past the log limit too. The
     /// script then waits for a slow reader.
+    #[doc(hidden)]
     pub fn stream_whole_logs(mut self, whole: bool) -> Self {
         self.whole_logs = whole;
         self
@@ -203,21 +213,30 @@ impl Script {
     }
 
     pub(super) fn extension(&self) -> &'static str {
+        let given = self.origin.as_deref().and_then(Path::extension).unwrap_or_default();
         match self.language {
             ScriptLanguage::Shell => "sh",
             ScriptLanguage::Python => "py",
             // Before version 22, Node tells a module only by its name.
-            ScriptLanguage::Node if is_module(&self.text) => "mjs",
+            ScriptLanguage::Node if given == "cjs" => "js",
+            ScriptLanguage::Node if given == "mjs" || is_module(&self.text) => "mjs",
             ScriptLanguage::Node => "js",
         }
     }
 }
 
+/// A guess from the text: it has syntax that only a module may have, and uses nothing that a module lacks.
 fn is_module(text: &str) -> bool {
-    let starts = ["import ", "import{", "import*", "export ", "export{", "await ", "for await "];
-    let awaits = |line: &str| ["const ", "let "].iter().any(|word| line.starts_with(word)) && line.contains("= await ");
-    let is_commonjs = text.contains("require(") && !text.contains("createRequire");
-    !is_commonjs && text.lines().any(|line| starts.iter().any(|start| line.starts_with(start)) || awaits(line))
+    let starts = ["import ", "import{", "import*", "export ", "export{"];
+    let declares = text.lines().any(|line| starts.iter().any(|start| line.starts_with(start)));
+    let has_async = text.contains("async");
+    let awaits_at_top = |line: &str| {
+        let may_be_in_function = has_async && (line.starts_with([' ', '\t']) || line.contains("async"));
+        line.contains("await ") && !line.trim_start().starts_with("//") && !may_be_in_function
+    };
+    let requires = text.contains("require(") && !text.contains("createRequire");
+    let is_commonjs = ["__dirname", "__filename", "module.exports"].iter().any(|name| text.contains(name));
+    !requires && (declares || text.contains("import.meta") || !is_commonjs && text.lines().any(awaits_at_top))
 }
 
 impl std::fmt::Debug for Script {

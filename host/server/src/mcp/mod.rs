@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::Request;
+use axum::http::{Method, StatusCode};
 use axum::routing::any;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use handler_host::{Error, ErrorKind};
@@ -102,7 +103,16 @@ impl Server {
             closed.cancel();
         });
         let service = StreamableHttpService::new(move || Ok(adapter.clone()), Arc::new(clients), config);
-        self.mount(Router::new().route("/mcp", any(async move |request: Request| service.handle(request).await)))
+        let answer = async move |request: Request| {
+            let ends_session = request.method() == Method::DELETE;
+            let mut response = service.handle(request).await;
+            // The official Python client takes 202 for a failure.
+            if ends_session && response.status() == StatusCode::ACCEPTED {
+                *response.status_mut() = StatusCode::NO_CONTENT;
+            }
+            response
+        };
+        self.mount(Router::new().route("/mcp", any(answer)))
     }
 }
 

@@ -191,8 +191,15 @@ impl Agent {
     }
 
     async fn run(&self, language: ScriptLanguage, text: String, signals: &mut Signals) -> Result<String, Stopped> {
-        let job =
-            Job { language, text, packages: Vec::new(), passes_stdin: false, merge_output: true, list_changes: true };
+        let job = Job {
+            language,
+            text,
+            path: None,
+            packages: Vec::new(),
+            passes_stdin: false,
+            merge_output: true,
+            list_changes: true,
+        };
         match self.executor.run(job, Echo::Stderr, signals).await {
             Ok(report) => {
                 exec::warn_of(&report);

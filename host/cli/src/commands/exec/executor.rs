@@ -22,6 +22,8 @@ use crate::signals::{Signal, Signals};
 pub(crate) struct Job {
     pub(crate) language: ScriptLanguage,
     pub(crate) text: String,
+    /// The absolute name of its file, if it has one.
+    pub(crate) path: Option<PathBuf>,
     /// As `--with` names them.
     pub(crate) packages: Vec<String>,
     pub(crate) passes_stdin: bool,
@@ -33,6 +35,7 @@ impl Job {
     /// The script, but for its standard input.
     pub(super) fn script(&self, runner: Option<&Path>) -> Script {
         let script = Script::new(self.language, &*self.text).stream_whole_logs(true);
+        let script = self.path.iter().fold(script, Script::path);
         let located = self.packages.iter().map(|package| packages::locate(package, self.language));
         let script = located.fold(script, |script, (language, name)| script.package(language, name));
         runner.into_iter().fold(script, Script::runner).merge_output(self.merge_output).list_changes(self.list_changes)

@@ -101,11 +101,17 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
     let policy = settings.policy(Limits::for_builds())?;
     let path = args.path.as_deref().filter(|path| *path != Path::new("-"));
     let text = read_text(path, "script", policy.limits.max_source)?;
-    let language = language.or_else(|| language_of(path, &text)).unwrap_or(ScriptLanguage::Shell);
+    let language = match language.map_or_else(|| language_of(path, &text), Ok) {
+        // A runner reads the `#!` line for itself.
+        Err(_) if settings.sections.exec.runner.is_some() => ScriptLanguage::Shell,
+        known => known?,
+    };
     let passes_stdin = path.is_some() && !io::stdin().is_terminal() && settings.sections.exec.runner.is_none();
     let executor = Executor::new(&settings, policy)?;
     let (packages, merge_output) = (args.flags.packages, same_file(io::stdout(), io::stderr()));
-    let job = Job { language, text, packages, passes_stdin, merge_output, list_changes: false };
+    // The order for another user is JSON.
+    let path = path.and_then(|path| std::path::absolute(path).ok()).filter(|path| path.to_str().is_some());
+    let job = Job { language, text, path, packages, passes_stdin, merge_output, list_changes: false };
     super::block_on(async {
         let ran = executor.run(job, Echo::Through, &mut Signals::catch()?).await;
         executor.shutdown().await;
@@ -154,16 +160,26 @@ pub(super) fn read_text(path: Option<&Path>, what: &str, limit: u64) -> Result<S
     text::decode(bytes).map_err(|why| invalid(format!("{name} is {why}")))
 }
 
-/// By the file's extension, or else by its `#!` line.
-fn language_of(path: Option<&Path>, text: &str) -> Option<ScriptLanguage> {
-    let by_name = match path.and_then(Path::extension).and_then(|extension| extension.to_str()) {
-        Some("mjs" | "cjs") => Some(ScriptLanguage::Node),
-        other => other.and_then(|extension| extension.parse().ok()),
+/// By the file's extension, or else by its `#!` line, or else shell.
+fn language_of(path: Option<&Path>, text: &str) -> Result<ScriptLanguage, Error> {
+    let known = |name: &str| match name {
+        "mjs" | "cjs" => Some(ScriptLanguage::Node),
+        "uv" => Some(ScriptLanguage::Python),
+        "dash" => Some(ScriptLanguage::Shell),
+        other => other.parse().ok(),
+    };
+    let by_name = path.and_then(|path| known(path.extension()?.to_str()?));
+    let (None, Some(line)) = (by_name, text.lines().next().and_then(|line| line.strip_prefix("#!"))) else {
+        return Ok(by_name.unwrap_or(ScriptLanguage::Shell));
     };
     let program = |word: &str| {
-        word.rsplit('/').next()?.trim_end_matches(|last: char| last.is_ascii_digit() || last == '.').parse().ok()
+        known(word.rsplit('/').next()?.trim_end_matches(|last: char| last.is_ascii_digit() || last == '.'))
     };
-    by_name.or_else(|| text.lines().next()?.strip_prefix("#!")?.split_whitespace().find_map(program))
+    // Bash would take another language's lines for commands.
+    line.split_whitespace().find_map(program).ok_or_else(|| {
+        invalid(format!("the script is for {:?}, and only shell, Python and Node scripts can run", line.trim()))
+            .with_hint("start that program from a shell script, or name the language with --lang")
+    })
 }
 
 /// Output that goes to one place goes through one pipe, so that it stays in order.
