@@ -110,12 +110,14 @@ def test_a_failure_or_a_timeout_is_an_ordinary_result(tools):
         ("run_shell", {"script": " \n"}, "empty"),
         ("run_shell", {"command": "ls"}, "`script`"),
         ("run_python", {"script": "1", "timeout_sec": -1}, "above 0"),
+        ("run_python", {"script": "1", "timeout_sec": "soon"}, "`timeout_sec` is not valid"),
+        ("run_shell", {"script": "true", "packages": ["a"]}, "takes no `packages`"),
         ("run_handler", {"language": "ruby", "source": "1"}, "ruby"),
         ("code_execution", {"action": "terminal"}, "needs `code`"),
         ("code_execution", {"action": "reset", "session": "../x"}, "name of a session"),
         ("input", {}, "either"),
         ("input", {"keyboard": "y", "session": "none"}, "no session"),
-        ("read_output", {"id": 999}, "no output 999"),
+        ("read_output", {"id": 999.0}, "no output 999"),
     ],
 )
 def test_bad_arguments_are_errors_that_a_model_can_read(tools, name, arguments, cause):
@@ -294,6 +296,12 @@ def test_stdout_holds_only_protocol_and_a_hang_up_kills(handler):
     ]:
         print(json.dumps({"jsonrpc": "2.0", **message}), file=process.stdin, flush=True)
     assert [json.loads(process.stdout.readline())["id"] for _ in range(2)] == [1, 2]
+    torn = {"name": "run_shell", "arguments": {"script": "echo \ud800"}}
+    print(
+        json.dumps({"jsonrpc": "2.0", "id": 4, "method": "tools/call", "params": torn}), file=process.stdin, flush=True
+    )
+    answer = json.loads(process.stdout.readline())
+    assert (answer["id"], answer["error"]["code"]) == (4, -32700)
     wait_until(lambda: processes_with(marker))
     rest, errors = process.communicate(timeout=60)
     assert all(json.loads(line)["jsonrpc"] == "2.0" for line in rest.splitlines())

@@ -5,6 +5,7 @@ mod handlers;
 mod pages;
 mod scripts;
 mod shells;
+mod stdin;
 mod tools;
 
 use std::sync::Arc;
@@ -17,8 +18,9 @@ use axum::routing::any;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use handler_host::{Error, ErrorKind};
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
-    PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities, ServerConfig,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, CustomRequest, CustomResult, ErrorCode,
+    Implementation, ListToolsResult, PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities,
+    ServerConfig,
 };
 use rmcp::service::{RequestContext, ServerInitializeError};
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
@@ -57,7 +59,10 @@ impl Tools {
         let tools = Arc::new(self);
         let failed = |why: &dyn std::fmt::Display| Error::new(ErrorKind::InvalidRequest, format!("MCP: {why}"));
         let serve = async {
-            match (Adapter { tools: tools.clone(), calls: TaskTracker::new() }).serve(rmcp::transport::stdio()).await {
+            match (Adapter { tools: tools.clone(), calls: TaskTracker::new() })
+                .serve((stdin::open(), tokio::io::stdout()))
+                .await
+            {
                 Ok(service) => service.waiting().await.map(drop).map_err(|why| failed(&why)),
                 Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
                 Err(why) => Err(failed(&why)),
@@ -151,6 +156,18 @@ impl ServerHandler for Adapter {
         let mut result = CallToolResult::success([ContentBlock::text(text)].into_iter().chain(images).collect());
         (result.structured_content, result.is_error) = (structured, Some(is_error));
         Ok(result.into())
+    }
+
+    async fn on_custom_request(
+        &self,
+        request: CustomRequest,
+        _: RequestContext<RoleServer>,
+    ) -> Result<CustomResult, ErrorData> {
+        let cause = request.params.as_ref().and_then(|params| params["cause"].as_str());
+        Err(match cause.filter(|_| request.method == stdin::UNREADABLE) {
+            Some(cause) => ErrorData::parse_error(format!("the request cannot be read: {cause}"), None),
+            None => ErrorData::new(ErrorCode::METHOD_NOT_FOUND, request.method, None),
+        })
     }
 }
 

@@ -40,8 +40,24 @@ pub(super) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidRequest, message)
 }
 
-fn parse<T: DeserializeOwned>(arguments: Value) -> Result<T, Error> {
-    serde_json::from_value(arguments).map_err(|why| invalid(format!("the arguments are not valid: {why}")))
+fn parse<T: DeserializeOwned>(mut arguments: Value) -> Result<T, Error> {
+    // JSON Schema takes 100.0 for an integer, and some models' clients write every number so.
+    for (_, value) in arguments.as_object_mut().into_iter().flatten().filter(|(name, _)| *name != "input") {
+        if let Some(whole) = value.as_f64().filter(|number| number.fract() == 0.0 && (0.0..1e15).contains(number)) {
+            *value = (whole as u64).into();
+        }
+    }
+    T::deserialize(&arguments).map_err(|why| {
+        // Serde does not name the member whose value is wrong, but that one fails alike on its own.
+        let why = why.to_string();
+        let fails_alone = |(name, value): &(&String, &Value)| {
+            T::deserialize(json!({*name: value})).is_err_and(|alone| alone.to_string() == why)
+        };
+        match arguments.as_object().into_iter().flatten().find(fails_alone).filter(|_| !why.contains(" field `")) {
+            Some((name, _)) => invalid(format!("the argument `{name}` is not valid: {why}")),
+            None => invalid(format!("the arguments are not valid: {why}")),
+        }
+    })
 }
 
 impl Tools {
