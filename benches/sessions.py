@@ -11,11 +11,21 @@ import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sidecar import BINARY, Client, Sidecar, serve
 
 MIB = 1 << 20
+MAX_GROWTH_MIB = 64
+
+
+class Row(NamedTuple):
+    measure: str
+    ours: str
+    baseline: str
+    result: str
+    target: str
+    met: bool
 
 
 def ask(client: Client, method: str, path: str, body: object = None) -> Any:
@@ -62,12 +72,7 @@ def peak_memory(server: Sidecar) -> float:
     return int(Path(f"/proc/{server.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
-def report(name: str, figures: str, ratio: float, target: str, met: bool) -> bool:
-    print(f"{name:<26} {figures:<52} {ratio:5.2f}x  {target}: {'met' if met else 'MISSED'}", flush=True)
-    return met
-
-
-def round_trip(client: Client, rounds: int) -> bool:
+def round_trip(client: Client, rounds: int) -> Row:
     bash = shutil.which("bash") or "/bin/bash"
     run(client, "trip", "true")
     ours, spawn = medians(
@@ -75,20 +80,24 @@ def round_trip(client: Client, rounds: int) -> bool:
         lambda: run(client, "trip", "true"),
         lambda: os.waitpid(os.posix_spawn(bash, [bash, "-c", "true"], {}), 0),
     )
-    figures = f"{ours * 1e3:.2f} ms; bash -c true {spawn * 1e3:.2f} ms"
-    return report("round trip of `true`", figures, ours / spawn, "under 2x", ours < 2 * spawn)
+    figures = f"{ours * 1e3:.2f} ms", f"spawning `bash -c true`: {spawn * 1e3:.2f} ms", f"{ours / spawn:.2f}×"
+    return Row("round trip of `true`", *figures, "under 2×", ours < 2 * spawn)
 
 
-def throughput(client: Client, size: int, width: int) -> bool:
+def throughput(client: Client, size: int, width: int) -> Row:
     code = flood(size, width)
     run(client, "flood", "true")
     ours, bare = medians(3, lambda: run(client, "flood", code), lambda: read_bare_terminal(code))
     ask(client, "DELETE", "flood/lines")
-    figures = f"{size / MIB / ours:.0f} MiB/s; a bare read loop {size / MIB / bare:.0f} MiB/s"
-    return report(f"output, {width}-byte lines", figures, bare / ours, "at least 0.5x", bare / ours >= 0.5)
+    figures = (
+        f"{size / MIB / ours:.1f} MiB/s",
+        f"a bare read loop: {size / MIB / bare:.1f} MiB/s",
+        f"{bare / ours:.2f}×",
+    )
+    return Row(f"output, {width}-byte lines", *figures, "at least 0.5×", bare / ours >= 0.5)
 
 
-def line_reads(client: Client, size: int, rounds: int) -> bool:
+def line_reads(client: Client, size: int, rounds: int) -> Row:
     def reader(name: str, size: int) -> Callable[[], None]:
         run(client, name, flood(size, 100))
         # Stopped, so that each read also opens the transcript.
@@ -102,8 +111,13 @@ def line_reads(client: Client, size: int, rounds: int) -> bool:
         return read
 
     large, small = medians(rounds, reader("large", size), reader("small", MIB))
-    figures = f"{large * 1e3:.2f} ms from {size // MIB} MiB; {small * 1e3:.2f} ms from 1 MiB"
-    return report("reading 100 lines", figures, large / small, "under 1.5x", large < 1.5 * small)
+    figures = f"{large * 1e3:.2f} ms", f"from 1 MiB: {small * 1e3:.2f} ms", f"{large / small:.2f}×"
+    return Row(f"100 lines from {size // MIB} MiB", *figures, "under 1.5×", large < 1.5 * small)
+
+
+def memory(before: float, after: float) -> Row:
+    figures = f"{after:.0f} MiB", f"before the output: {before:.0f} MiB", f"+{after - before:.0f} MiB"
+    return Row("the server's peak memory", *figures, f"under +{MAX_GROWTH_MIB} MiB", after - before < MAX_GROWTH_MIB)
 
 
 def main() -> None:
@@ -115,13 +129,17 @@ def main() -> None:
     args = parser.parse_args()
     with serve(args.binary) as server:
         # A connection for each part, as the server closes one that idles while a baseline runs.
-        met = [round_trip(Client(server), args.rounds)]
+        rows = [round_trip(Client(server), args.rounds)]
         before = peak_memory(server)
-        met.append(throughput(Client(server), args.flood_mib * MIB, 100))
-        met.append(throughput(Client(server), args.flood_mib * MIB // 16, 2))
-        met.append(line_reads(Client(server), args.transcript_mib * MIB, args.rounds))
-        print(f"the server's peak memory: {before:.0f} MiB before the output, {peak_memory(server):.0f} MiB after")
-    raise SystemExit(0 if all(met) else 1)
+        rows.append(throughput(Client(server), args.flood_mib * MIB, 100))
+        rows.append(throughput(Client(server), args.flood_mib * MIB // 16, 2))
+        rows.append(line_reads(Client(server), args.transcript_mib * MIB, args.rounds))
+        rows.append(memory(before, peak_memory(server)))
+    # Only now, so that a run which fails leaves no half table to be taken for its figures.
+    print("| Measure | Ours | Baseline | Against it | Target |\n|---|---|---|---|---|")
+    for *cells, met in rows:
+        print(f"| {' | '.join(cells)}{'' if met else ', missed'} |")
+    raise SystemExit(0 if all(row.met for row in rows) else 1)
 
 
 if __name__ == "__main__":
