@@ -262,6 +262,13 @@ def test_sessions(tools, runner):
     run(action="reset")
     assert run("echo [$N]")["output"] == "[]\n"
 
+    gate = runner.cwd / "end-the-shell"
+    run(f"sh -c 'until [ -e {gate} ]; do sleep 0.1; done; kill -KILL $0; sleep 100' $$ &")
+    wait_until(lambda: processes_with(str(gate)))
+    gate.touch()
+    wait_until(lambda: not processes_with(str(gate)))
+    assert run("echo meant for that shell")["state"] == "ended"
+
 
 def test_allow_exec_false_refuses_every_tool_that_runs_code(handler, runner):
     handler.user_settings("allow_exec = false")

@@ -39,6 +39,7 @@ def test_commands_from_a_script(handler, server):
     assert json.loads(session("exec", "1", "stty size", "--json").stdout)["output"] == "20 70\n"
     assert "still running" in session("exec", "1", "sleep 100", "--wait", "100ms", code=124).stderr
     session("reset", "1")
+    assert session("exec", "1", input="\ufeffif true; then\r\necho é\r\nfi\r\n".encode()).stdout == "é\n".encode()
     session("log", "1", "--clear")
     session("exec", "1", "seq 250000 ${N-}")
     assert session("log", "1").stdout.split() == [str(number) for number in range(1, 250_001)]

@@ -94,6 +94,18 @@ def test_a_lost_connection_is_ended_and_leaves_nothing_behind(handler, sshd, rel
     assert session.run(f"while [[ -d {folder} ]]; do sleep 0.1; done; echo $USER") == "tester\n"
 
 
+def test_the_cli_runs_nothing_in_a_new_shell_before_it_has_told_of_the_loss(handler, sshd, relay):
+    server = Server(handler, settings=sshd.settings(port=relay.port))
+    command = ["session", "exec", "far", "--ssh", "box"]
+    assert handler(*command, "kept=yes").returncode == 0
+    assert handler(*command, "echo $kept $USER").stdout == "yes tester\n"
+    relay.cut()
+    wait_until(lambda: server.get("/v1/sessions").json["sessions"][0]["state"] == "done")
+    told = handler(*command, "echo ran")
+    assert (told.returncode, told.stdout) == (3, "") and "the connection was lost" in told.stderr
+    assert handler(*command, "echo ${kept-fresh} $USER").stdout == "fresh tester\n"
+
+
 def test_keepalives_notice_a_silent_connection(handler, sshd, relay):
     session = Session(Server(handler, settings=sshd.settings(port=relay.port, keepalive="1s")), ssh="box")
     session.start()

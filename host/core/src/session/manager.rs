@@ -126,7 +126,8 @@ impl Sessions {
         self.find(name).map(|run| run.input(input, number).map(|()| run.status())).transpose()
     }
 
-    /// The status of a session that is alive or has ended.
+    /// The status of a session that is alive or has ended. Once this has shown its end, the next command starts a new
+    /// shell without an `ended` reply; [`Self::list`] has no such effect.
     pub fn status(&self, name: &str) -> Option<Status> {
         self.find(name).map(|run| run.status())
     }

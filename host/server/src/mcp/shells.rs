@@ -93,8 +93,9 @@ impl Tools {
     }
 }
 
+/// Not by `status`, after which a command would no longer be told that its shell has gone.
 fn is_busy(sessions: &Sessions, name: &str) -> bool {
-    sessions.status(name).is_some_and(|status| status.busy)
+    sessions.list().iter().any(|status| status.name == name && status.busy)
 }
 
 /// Ends the command of a cancelled call, first as Ctrl-C would, which spares the shell.

@@ -151,6 +151,11 @@ struct Common {
     settings: SettingsFlags,
 }
 
+#[derive(Serialize, Deserialize)]
+struct List {
+    sessions: Vec<Status>,
+}
+
 impl Common {
     fn client(&self) -> Result<Client, Error> {
         Client::find(&Settings::load(&self.settings.clone().into())?, self.data.as_deref())
@@ -158,6 +163,10 @@ impl Common {
 
     fn session(&self, name: &str) -> Result<Remote, Error> {
         Ok(Remote::new(self.client()?, name))
+    }
+
+    async fn list(&self) -> Result<List, Error> {
+        remote::parse(&self.client()?.fetch(Method::GET, "/v1/sessions", "").await?)
     }
 
     /// Prints an answer as JSON, or else this text, and gives `code` unless that fails.
@@ -182,9 +191,11 @@ async fn run(action: Action) -> Result<ExitCode, Error> {
             let session = common.session(&name)?;
             let code = match code.filter(|code| code != "-") {
                 Some(code) => code,
-                None => String::from_utf8(read_stdin("code")?).map_err(|_| invalid("the code is not UTF-8"))?,
+                None => read_code()?,
             };
-            if ssh.is_some() {
+            // A resync would count as having seen a lost shell's end, and the code would then run in a new one.
+            let is_there = |status: &Status| status.name == name && status.ssh == ssh && status.command.is_none();
+            if ssh.is_some() && !common.list().await?.sessions.iter().any(is_there) {
                 session.ask::<Value>(Method::PUT, "", json!({"ssh": ssh})).await?;
             }
             let body =
@@ -226,11 +237,7 @@ async fn run(action: Action) -> Result<ExitCode, Error> {
         }
         Action::Log { name, offset, limit, common, .. } => log(&common.session(&name)?, offset, limit, &common).await,
         Action::List(common) => {
-            #[derive(Serialize, Deserialize)]
-            struct List {
-                sessions: Vec<Status>,
-            }
-            let list: List = remote::parse(&common.client()?.fetch(Method::GET, "/v1/sessions", "").await?)?;
+            let list = common.list().await?;
             Ok(common.print(&list, &table(&list.sessions), ExitCode::SUCCESS))
         }
         Action::Stop(Named { name, common }) => {
@@ -310,6 +317,14 @@ fn table(sessions: &[Status]) -> String {
         (0..4).map(|column| format!("{:1$}  ", row[column], width(column))).collect::<String>() + &row[4] + "\n"
     };
     rows.iter().map(line).collect()
+}
+
+/// A file from Windows is read as its author meant it. Where line ends are mixed, the carriage returns may be data.
+fn read_code() -> Result<String, Error> {
+    let text = String::from_utf8(read_stdin("code")?).map_err(|_| invalid("the code is not UTF-8"))?;
+    let code = text.strip_prefix('\u{feff}').unwrap_or(&text);
+    let is_crlf = code.split_inclusive('\n').all(|line| line.ends_with("\r\n") || !line.ends_with('\n'));
+    Ok(if is_crlf { code.replace("\r\n", "\n") } else { code.to_owned() })
 }
 
 fn read_stdin(what: &str) -> Result<Vec<u8>, Error> {
