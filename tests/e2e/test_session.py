@@ -66,13 +66,26 @@ def test_the_shell_survives_bad_and_meddling_commands(session):
         "IFS=:; TMOUT=1; read() { :; }; printf() { :; }",
         "exec 3>/dev/null 4>&- 9>/dev/null 200>/dev/null",
         "break",
+        "ulimit -n 64",
+        "unset BASH",
         "set -a",
         f"env true #{'x' * 200_000}",
         "stty -echo -icanon",
         r"echo -ne '\e]0;never closed'",
     ]:
         session.run(meddling)
-        assert session.run("echo $kept") == "yes\n", meddling
+        assert session.run("echo $(echo $kept)") == "yes\n", meddling
+
+
+def test_the_output_holds_nothing_of_the_sessions_own(session):
+    session.run("set -x")
+    session.run("false", exit_code=1)
+    assert session.run("echo $?").lstrip("+") == " echo 1\n1\n"
+    session.run("set +x -v")
+    assert session.run("echo a; set +v") == "echo a; set +v\na\n"
+    assert session.run("cat <<END\n(open)").count("warning") == 1
+    session.run("mkdir removed && cd removed && rmdir ../removed")
+    assert session.run("echo $(echo quiet)") == "quiet\n"
 
 
 def test_no_output_can_end_a_command(session):
@@ -83,6 +96,7 @@ def test_no_output_can_end_a_command(session):
 
 
 def test_strict_mode_ends_the_command_and_spares_the_shell(session):
+    assert "unexpected EOF" in session.run("set -euo pipefail\necho 'open", exit_code=2)
     assert session.run("kept=yes; set -euo pipefail; echo ok") == "ok\n"
     assert session.run("false | true\necho unreachable", exit_code=1) == ""
     assert session.run("f() { (exit 7); echo unreachable; }; f; echo unreachable", exit_code=7) == ""
@@ -120,6 +134,9 @@ def test_python_and_node_share_the_shells_folder_and_environment(session):
     assert session.run("const a = await Promise.resolve(2)\nif (!a)\n  a.b.c\na * 2; // end", "nodejs") == "4\n"
     assert session.run("import m from './m.js'\nm.one + 1", "nodejs") == "2\n"
     assert "ReferenceError: x is not defined" in session.run("x", "nodejs", exit_code=1)
+    unparsed = session.run("await 1; let a = ;", "nodejs", exit_code=1)
+    assert "[code]:1\nawait 1; let a = ;\n" in unparsed and unparsed.endswith("Unexpected token ';'\n")
+    assert "run.py" not in session.run("raise KeyboardInterrupt", "python", exit_code=130)
     assert session.run(f"len('{'界' * 400_000}')", "python") == "400000\n"
 
 
@@ -158,6 +175,15 @@ def test_a_question_is_reported_and_answered(session, action, code):
     assert reply["output"].rstrip().endswith("got Ada")
 
 
+@pytest.mark.parametrize("mode", ["icanon", "-icanon"])
+def test_a_long_answer_arrives_whole(session, mode):
+    session.begin(f"stty -echo {mode}; echo started; head -1 | sha256sum")
+    line = "é1" * 10_000 + "\n"
+    for start in range(0, len(line), 1500):
+        session.input(data=line[start : start + 1500])
+    assert session.read_until("-").split()[0] == hashlib.sha256(line.encode()).hexdigest()
+
+
 def test_work_that_looks_like_a_question_is_none(session):
     assert session.run("printf 'Continue? [y/N] '; sleep 2.5 | cat") == "Continue? [y/N] "
 
@@ -165,7 +191,9 @@ def test_work_that_looks_like_a_question_is_none(session):
 def test_allow_running_answers_a_question(session):
     assert session.exec("read -r a; read -r b; echo $a+$b")["state"] == "waiting_for_input"
     assert session.exec("one", allow_running=True)["state"] == "waiting_for_input"
-    assert session.exec("two", allow_running=True)["output"] == "two\none+two\n"
+    # Long enough for the host to stop looking for a question, as it does while a model thinks.
+    time.sleep(5.5)
+    assert session.exec("two", wait_ms=20_000, allow_running=True)["output"] == "two\none+two\n"
 
 
 def test_pagers(session):
@@ -257,6 +285,11 @@ def test_secrets_are_masked_everywhere(session):
     assert session.lines()["lines"] == ["***", "***", "hunt"]
     assert SECRET not in text_of(until_text(events, "\nhunt"))
     assert session.run('echo "${KEY-unset}"') == ("unset\n" if session.ssh else "***\n")
+    session.run(f"(sleep 1.5; printf {SECRET[:5]}; sleep 0.3; echo {SECRET[5:]} late) &")
+    session.input(data="")
+    session.read_until("late")
+    stored = (session.server.runner.data / "sessions" / session.name / "output.log").read_text()
+    assert "*** late" in stored and SECRET not in stored
 
 
 def test_a_given_command_runs_once(unstarted):

@@ -59,10 +59,12 @@ def test_toolchains_are_readable_and_nothing_beside_them(handler_as_each_user, l
     private = [handler.write(home / name, "private") for name in names]
     (workspace / "bin").symlink_to(home / ".ssh")
     path = f"{home}/.cargo/bin:{home}/bin:{home}/.local/bin:{home}:{workspace}/bin:{handler.env['PATH']}"
-    server = Server(handler, "--sandbox", layer, "--workspace", workspace, env={"PATH": path, "OTHER": "x"})
+    server = Server(
+        handler, "--sandbox", layer, "--workspace", workspace, env={"PATH": path, "OTHER": "x", "USER": "ada"}
+    )
     session = Session(server)
 
-    assert session.run("cargo; mine; tool; echo ${OTHER-unset} >/dev/tty") == "ran\nran\nran\nunset\n"
+    assert session.run("cargo; mine; tool; echo ${OTHER-unset} $USER >/dev/tty") == "ran\nran\nran\nunset ada\n"
     for file in [*private, handler.data / "sessions" / session.name / "output.log"]:
         assert file.exists()
         session.run(f"cat {file}", exit_code=1)

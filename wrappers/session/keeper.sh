@@ -6,7 +6,7 @@
 #   open TOKEN                           answers `folder PATH`; the host then starts PATH/start on a terminal
 #   request BYTES, then the bytes        passed on only when whole
 #   signal NAME                          to the terminal's foreground job
-#   probe                                answers `probe reading|watching|unknown|no cooked|raw`
+#   probe                                answers `probe reading|watching|unknown|no lines|hidden-lines|keys`
 #   end of input                         ends every process of the session, and answers `stopped`
 
 if ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] < 404)); then
@@ -25,11 +25,11 @@ trap '' HUP PIPE
 folder=$(mktemp -d "${TMPDIR%/}/handler-session.XXXXXXXXXX") || exit
 token='' relay='' shell='' terminal=''
 
-# Prints `PID PARENT GROUP SESSION FOREGROUND` for each live process. A system without /proc gives no session.
+# Prints `PID PARENT SESSION` for each live process. A system without /proc gives no session.
 list_processes() {
-    local file stat state parent group session foreground
+    local file stat
     if [[ ! -r /proc/self/stat ]]; then
-        ps -A -o pid= -o ppid= -o pgid= -o tpgid= -o state= | awk '$5 !~ /Z/ { print $1, $2, $3, 0, $4 }'
+        ps -A -o pid= -o ppid= -o state= | awk '$3 !~ /Z/ { print $1, $2, 0 }'
         return
     fi
     for file in /proc/[0-9]*/stat; do
@@ -37,8 +37,7 @@ list_processes() {
         IFS= read -r -d '' stat <"$file"
         # shellcheck disable=SC2086
         set -- ${stat##*) }
-        state=$1 parent=$2 group=$3 session=$4 foreground=$6
-        [[ -n $stat && $state != Z ]] && echo "${stat%% *} $parent $group $session $foreground"
+        [[ -n $stat && $1 != Z ]] && echo "${stat%% *} $2 $4"
     done 2>/dev/null
 }
 
@@ -46,18 +45,18 @@ find_shell() {
     [[ -n $shell ]] || { [[ -s $folder/shell ]] && read -r shell terminal <"$folder/shell"; }
 }
 
-# Sets `job` to the terminal's foreground group, and `members` to its processes.
+# Sets `job` to the terminal's foreground group.
 find_foreground() {
-    local table pid group foreground
-    job='' members=()
+    local stat=''
+    job=''
     find_shell || return
-    table=$(list_processes)
-    while read -r pid _ _ _ foreground; do
-        [[ $pid == "$shell" ]] && job=$foreground
-    done <<<"$table"
-    while read -r pid _ group _; do
-        [[ $group == "$job" ]] && members+=("$pid")
-    done <<<"$table"
+    if [[ -r /proc/self/stat ]]; then
+        IFS= read -r -d '' stat <"/proc/$shell/stat"
+        read -r _ _ _ _ _ job _ <<<"${stat##*) }"
+    else
+        job=$(ps -o tpgid= -p "$shell")
+        job=${job// /}
+    fi 2>/dev/null
     [[ $job -gt 1 ]]
 }
 
@@ -99,12 +98,17 @@ peek() {
 }
 
 probe() {
-    local pid thread found='' mode=cooked verdict
+    local file thread found=unknown modes mode=lines verdict
     if find_foreground; then
-        found=$(for pid in "${members[@]}"; do
-            for thread in "/proc/$pid/task/"*; do thread_waits "$pid" "$thread"; done
+        # shellcheck disable=SC2013
+        [[ -r /proc/self/stat ]] && found=$(for file in $(grep -lE "\) . [0-9]+ $job [^)]*\$" /proc/[0-9]*/stat); do
+            for thread in "${file%stat}task/"*; do thread_waits "${file//[^0-9]/}" "$thread"; done
         done)
-        [[ " $(stty -a <"$terminal") " =~ [[:space:]]-(icanon|echo)[[:space:]] ]] && mode=raw
+        modes=" $(stty -a <"$terminal") "
+        [[ $modes == *[[:space:]]-echo[[:space:]]* ]] && mode=hidden-lines
+        [[ $modes == *[[:space:]]-icanon[[:space:]]* ]] && mode=keys
+    else
+        found=''
     fi
     for verdict in reading watching unknown no; do
         [[ $found == *$verdict* ]] && break
@@ -124,7 +128,7 @@ find_members() {
     done
     while ((known != ${#ours[@]})); do
         known=${#ours[@]}
-        while read -r pid parent _ session _; do
+        while read -r pid parent session; do
             [[ $pid == "$shell" || $session == "$shell" || -n ${ours[$parent]} ]] && ours[$pid]=1
         done <<<"$table"
     done

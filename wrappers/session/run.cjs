@@ -28,7 +28,8 @@ function fail(error) {
       .filter((line) => !ours(line))
       .join("\n");
   }
-  console.error(error);
+  // Node would put an error that has no frames in brackets.
+  console.error(error instanceof SyntaxError && !/^\s+at /m.test(error.stack ?? "") ? error.stack : error);
   process.exit(1);
 }
 
@@ -41,7 +42,7 @@ function fail(error) {
  */
 function withLastValue(call, parses) {
   const text = source.replace(/(?:;[ \t]*(?:\/\/.*)?)?\s*$/, "");
-  const starts = [0, ...Array.from(text.matchAll(/[;\n]/g), (found) => found.index + 1)];
+  const starts = [0, ...Array.from(text.matchAll(/[;\r\n]/g), (found) => found.index + 1)];
   for (const start of starts.reverse().slice(0, 200)) {
     const [before, last] = [text.slice(0, start), text.slice(start)];
     // These would continue the statement before them, or are declarations and blocks.
@@ -55,7 +56,7 @@ function withLastValue(call, parses) {
 }
 
 /** @param {string} text */
-const asAsync = (text) => new vm.Script(`(async (__show) => {${text}\n})`, options);
+const asAsync = (text) => new vm.Script(`(async () => {\n${text}\n})`, { ...options, lineOffset: -1 });
 
 /** @param {string} text */
 function parsesAsAsync(text) {

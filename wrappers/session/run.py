@@ -41,7 +41,7 @@ def run(source: str, scope: "dict[str, object]") -> object:
     return value
 
 
-def report(error: Exception) -> None:
+def report(error: BaseException) -> None:
     """Prints a traceback that starts at the user's code."""
     import traceback
 
@@ -64,9 +64,9 @@ def main() -> None:
         value = run(source, vars(module))
         if value is not None:
             print(repr(value))
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         report(error)
-        sys.exit(1)
+        sys.exit(1 if isinstance(error, Exception) else 130)
 
 
 main()

@@ -19,14 +19,15 @@ if ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] < 404)); then
     exit 127
 fi
 
-exec 250<&3 251>&4 252>&1 3<&- 4>&-
+# Above the numbers that scripts choose, and below the limits that they set with `ulimit -n`.
+exec 53<&3 54>&4 55>&1 3<&- 4>&-
 __handler_folder=${BASH_SOURCE[0]%/*}
-__handler_token=$HANDLER_SESSION
+__handler_token=$HANDLER_SESSION __handler_bash=$BASH
 __handler_mark=0 __handler_id=0 __handler_status=0 __handler_options='' __handler_stage=prompt
 
 PS1='\w\$ '
 # shellcheck source=/dev/null
-. "$__handler_folder/setup.sh" 250<&- 251>&- 252>&-
+. "$__handler_folder/setup.sh" 53<&- 54>&- 55>&-
 __handler_path=$PATH
 unset HISTFILE MAILCHECK
 set +H
@@ -42,30 +43,30 @@ __handler_finish() {
 
 # Reports, then waits for a request. Succeeds with a command to run, and fails to let the shell show its prompt.
 __handler_next() {
-    builtin local token kind id size encoding keys background=0 IFS=' '
+    builtin local token kind id size encoding background=0 IFS=' '
     [[ -z ${TMOUT-} ]] || builtin local TMOUT=0 2>/dev/null
     __handler_install
     [[ -n ${!-} ]] && builtin kill -0 "$!" 2>/dev/null && background=1
     __handler_mark=$((__handler_mark + 1))
-    builtin printf 'ready %s %s %s %s\n' "$__handler_mark" "$__handler_id" "$__handler_status" "$background" >&251
-    builtin printf '\033]7700;%s;%s\a' "$__handler_token" "$__handler_mark" >&252
+    builtin printf 'ready %s %s %s %s\n' "$__handler_mark" "$__handler_id" "$__handler_status" "$background" >&54
+    builtin printf '\033]7700;%s;%s\a' "$__handler_token" "$__handler_mark" >&55
     while builtin :; do
-        builtin read -r -u 250 token kind id size encoding || { (($? > 128)) && builtin continue; builtin exit; }
+        builtin read -r -u 53 token kind id size encoding || { (($? > 128)) && builtin continue; builtin exit; }
         # Other lines are the remains of a request that a signal cut short. The host sends that one again.
         [[ $token == "$__handler_token" ]] || builtin continue
         case $kind in
         exit) builtin exit "$__handler_status" ;;
         discard)
-            while LC_ALL=C builtin read -rs -u 252 -t 0.2 -N 65536 keys || [[ -n $keys ]]; do builtin :; done
-            builtin printf 'parked\n' >&251
+            __handler_discard <&55 &>/dev/null
+            builtin printf 'parked\n' >&54
             ;;
         prompt | prompt-if-typed)
-            if builtin read -r -t 0 -u 252; then
-                builtin printf 'prompt 1\n' >&251
+            if builtin read -r -t 0 -u 55; then
+                builtin printf 'prompt 1\n' >&54
             elif [[ $kind == prompt ]]; then
-                builtin printf 'prompt 0\n' >&251
+                builtin printf 'prompt 0\n' >&54
             else
-                builtin printf 'parked\n' >&251
+                builtin printf 'parked\n' >&54
                 builtin continue
             fi
             __handler_stage=leaving
@@ -74,32 +75,54 @@ __handler_next() {
         *)
             # `read` counts characters, and a change of locale is slow.
             if [[ $encoding == ascii ]]; then
-                builtin read -r -u 250 -N "$size" __handler_code || builtin exit
+                builtin read -r -u 53 -N "$size" __handler_code || builtin exit
             else
-                LC_ALL=C builtin read -r -u 250 -N "$size" __handler_code || builtin exit
+                LC_ALL=C builtin read -r -u 53 -N "$size" __handler_code || builtin exit
             fi
             ((id > __handler_id)) || builtin continue
             __handler_command=$__handler_code
             [[ $kind == run ]] || __handler_command="__handler_interpret $kind"
             __handler_id=$id __handler_stage=command
-            builtin printf 'started %s\n' "$id" >&251
-            __handler_is_safe_to_parse || __handler_command='\builtin return 2'
+            builtin printf 'started %s\n' "$id" >&54
+            if ! __handler_is_safe_to_parse; then
+                __handler_command='\builtin return 2'
+            elif [[ $__handler_options == *x* ]]; then
+                # From within the command, so that the trace does not show the `eval` around it.
+                __handler_command="{ __handler_resume x && \\builtin :; } 2>/dev/null; $__handler_command"
+            fi
             builtin return 0
             ;;
         esac
     done
 }
 
+# Reads the terminal until it has been silent for 0.2 s. `read` would take megabytes of keys one byte at a time.
+__handler_discard() (
+    modes=$(builtin command -p stty -g) && builtin command -p stty -icanon -isig -echo min 0 time 2 || builtin exit 0
+    builtin command -p cat
+    builtin command -p stty "$modes"
+)
+
 # A syntax error would end the shell under `set -e`, and within `$(` or `[[` it corrupts the parser of Bash 5.2. In
-# those cases another Bash looks first, and reports it.
+# those cases another Bash looks first. It speaks only if it finds one, as its warnings are not the command's.
 __handler_is_safe_to_parse() {
-    [[ $__handler_options == *e* || $__handler_command == *\(* || $__handler_command == *\[\[* ]] || builtin return 0
-    BASH_ENV='' "$BASH" -n -O extglob <<<"$__handler_command"
+    if [[ $__handler_options != *[ex]* ]]; then
+        case $__handler_command in
+        *\(* | *\[\[* | *set\ -*) ;;
+        *) builtin return 0 ;;
+        esac
+    fi
+    __handler_parse 2>/dev/null || __handler_parse
 }
 
-# Gives the next command the options and the `$?` that the last one left.
+__handler_parse() {
+    BASH_ENV='' "$__handler_bash" -n -O extglob <<<"$__handler_command"
+}
+
+# Gives the next command the options and the `$?` that the last one left. Tracing resumes only with the argument `x`.
 __handler_resume() {
-    [[ -z $__handler_options ]] || builtin set "-$__handler_options"
+    builtin local options=${__handler_options/x/${1-}}
+    [[ -z $options ]] || builtin set "-$options"
     builtin return "$__handler_status"
 }
 
@@ -128,9 +151,11 @@ __handler_should_unwind() {
 }
 
 # The loop is no function, since `declare` in a command must make a global. Ctrl-Z and a stray `break` leave it.
+# It sources command.sh, so that `return` and a failure under `set -e` have a file to leave. That file is one line:
+# Bash counts a command's lines from there, and `set -v` would print any others.
 # shellcheck disable=SC2016
 __handler_loop='while { __handler_finish; } 2>/dev/null; __handler_next; do
-    \builtin . "$__handler_folder/command.sh" 250<&- 251>&- 252>&-
+    \builtin . "$__handler_folder/command.sh" 53<&- 54>&- 55>&-
 done
 { __handler_finish; __handler_leave; } 2>/dev/null || \builtin eval "$__handler_loop"'
 

@@ -14,13 +14,13 @@ use crate::Error;
 #[non_exhaustive]
 pub struct Start {
     /// Shell text to run once. The session ends with it.
-    pub command: Option<String>,
+    pub(super) command: Option<String>,
     /// The name of a configured SSH target.
-    pub ssh: Option<String>,
+    pub(super) ssh: Option<String>,
     /// A second transcript that also receives this session's lines.
-    pub mirror: Option<String>,
+    pub(super) mirror: Option<String>,
     /// Whether to replace a session that is already running or finished.
-    pub force: bool,
+    pub(super) force: bool,
 }
 
 impl Start {

@@ -1,5 +1,6 @@
 //! Carries a run from its start to its end, the same way on every back end.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::future::pending;
 use std::pin::pin;
@@ -14,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::calls::Size;
 use super::local::Local;
+use super::long_lines::LongLines;
 use super::protocol::{Held, Order};
 use super::question::{Probe, Question};
 use super::run::Run;
@@ -153,6 +155,7 @@ async fn listen(run: &Run, terminal: &impl Terminal) {
 /// Carries out orders in turn, except that keys which the job does not read hold up nothing but later keys.
 async fn feed(terminal: &impl Terminal, mut orders: mpsc::UnboundedReceiver<Order>) {
     let mut waiting: VecDeque<Order> = VecDeque::new();
+    let mut long_lines = LongLines::default();
     loop {
         let order = match waiting.pop_front() {
             Some(order) => order,
@@ -164,6 +167,10 @@ async fn feed(terminal: &impl Terminal, mut orders: mpsc::UnboundedReceiver<Orde
         let Order::Input(Held { input: Input::Data(keys), _room }) = order else {
             carry_out(terminal, order).await;
             continue;
+        };
+        let keys = match long_lines.split(&keys) {
+            Cow::Owned(split) if terminal.probe().await.gathers_lines => split,
+            _ => keys,
         };
         let mut write = pin!(terminal.write(keys.into()));
         let is_keys = |order: &Order| matches!(order, Order::Input(Held { input: Input::Data(_), .. }));
@@ -205,7 +212,8 @@ async fn watch(run: &Run, terminal: &impl Terminal) {
                 state.question = Question::default();
             }
             let expired = overdue && (state.shell.is_idle() || state.question.asked);
-            (wanted && state.shell.is_running(), state.last_input, expired)
+            let probe = wanted && state.shell.is_running() && state.question.needs_probe(state.last_output);
+            (probe, state.last_input, expired)
         });
         if expired {
             let idle = humantime::format_duration(run.config.idle_timeout);

@@ -34,14 +34,14 @@ pub(super) struct Foreground {
     /// The terminal's device number.
     device: u64,
     group: i32,
-    raw: bool,
+    modes: LocalModes,
 }
 
 impl Foreground {
     pub(super) fn of(master: BorrowedFd<'_>, device: u64) -> Option<Self> {
         let group = rustix::termios::tcgetpgrp(master).ok()?.as_raw_nonzero().get();
         let modes = rustix::termios::tcgetattr(master).ok()?.local_modes;
-        Some(Self { device, group, raw: !modes.contains(LocalModes::ICANON | LocalModes::ECHO) })
+        Some(Self { device, group, modes })
     }
 
     /// Signals each member through a pidfd, so that a number which has been reused meanwhile gets nothing.
@@ -56,7 +56,11 @@ impl Foreground {
     pub(super) fn probe(&self) -> Probe {
         let threads = |pid| fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
         let listening = self.members().flat_map(threads).map(|thread| self.listening(&thread.path())).max();
-        Probe { listening: listening.unwrap_or_default(), raw: self.raw }
+        Probe {
+            listening: listening.unwrap_or_default(),
+            gathers_lines: self.modes.contains(LocalModes::ICANON),
+            raw: !self.modes.contains(LocalModes::ICANON | LocalModes::ECHO),
+        }
     }
 
     fn members(&self) -> impl Iterator<Item = i32> {

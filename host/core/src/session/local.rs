@@ -33,7 +33,7 @@ use crate::{Error, ErrorKind, Language, Policy, Protection, SandboxMode};
 const GRACE: Duration = Duration::from_millis(4500);
 
 /// What terminal programs and compilers read, beyond what every call may.
-pub(crate) const SYSTEM_FILES: [&str; 7] = [
+pub(crate) const SYSTEM_FILES: [&str; 9] = [
     "/etc/terminfo",
     "/etc/inputrc",
     "/etc/gitconfig",
@@ -41,6 +41,8 @@ pub(crate) const SYSTEM_FILES: [&str; 7] = [
     "/etc/ld.so.conf.d",
     "/etc/debian_version",
     "/etc/services",
+    "/etc/manpath.config",
+    "/etc/groff",
 ];
 
 /// Nobody is there to page.
@@ -88,6 +90,8 @@ impl Local {
         ours.extend(std::env::join_paths(toolchains::path_folders()).map(|path| ("PATH".into(), path)));
         ours.extend(PAGERS.map(|(name, value)| (name.into(), value.into())));
         ours.extend([("TERM".into(), "xterm-256color".into()), ("SHELL".into(), bash.clone().into())]);
+        // Scripts take these for granted, and under `set -u` fail without them.
+        ours.extend(["USER", "LOGNAME"].into_iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?))));
         let offline = policy.grants.net.is_empty() && policy.sandbox != SandboxMode::Off;
         if let Some(crates) = crates.filter(|_| offline) {
             ours.insert("HANDLER_SESSION_CRATES".into(), crates.clone().into());

@@ -19,6 +19,7 @@ mod drive;
 mod events;
 mod foreground;
 pub(crate) mod local;
+mod long_lines;
 mod manager;
 mod ordering;
 mod protocol;

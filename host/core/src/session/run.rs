@@ -1,7 +1,7 @@
 //! One life of a session, from its start to its end: what callers and the driver share.
 
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
@@ -20,6 +20,8 @@ use crate::{Error, ErrorKind, Protection, lock};
 
 /// Input that the terminal has not taken yet, in bytes.
 const INPUT_ROOM: usize = 16 << 20;
+/// How long after a key the output may be its echo.
+const ECHO_TIME: Duration = Duration::from_millis(500);
 /// Up one line and erase: removes the prompt that the shell has just left.
 const ERASE_PROMPT: &str = "\x1b[A\r\x1b[J";
 
@@ -281,7 +283,8 @@ impl Run {
                 if state.shell.on_output() {
                     self.changed.notify_waiters();
                 }
-                if state.shell.is_at_prompt() {
+                // A typist must see each key at once, but a background job's secret may still be half written.
+                if state.shell.is_at_prompt() && state.last_input.is_some_and(|at| at.elapsed() < ECHO_TIME) {
                     state.show_held_back();
                 }
             }

@@ -10,6 +10,8 @@ use crate::Error;
 
 /// How long a command that has just had input gets to end, before the next is refused.
 const GRACE: Duration = Duration::from_millis(1500);
+/// The longest that it takes to recognise a question.
+const VERDICT: Duration = Duration::from_secs(5);
 const MAX_QUEUED: usize = 16;
 const TICK: Duration = Duration::from_millis(100);
 
@@ -33,7 +35,7 @@ impl Run {
             let settled = |state: &RunState| state.shell.is_idle() || state.question.asked || state.life == State::Done;
             let _ = tokio::time::timeout(left, self.until(settled)).await;
         }
-        if exec.allow_running && interpreter == Interpreter::Shell && self.state().question.asked {
+        if exec.allow_running && interpreter == Interpreter::Shell && self.is_asking().await {
             let line = format!("{}\r", code.trim_end_matches(['\r', '\n']));
             self.input(Input::Data(line.into()), None)?;
             return Ok(self.wait(None, waits).await);
@@ -56,6 +58,15 @@ impl Run {
         let reply = self.wait(Some(&ticket), waits).await;
         withdraw.1 = None;
         Ok(reply)
+    }
+
+    /// Whether the running command waits for input. Nobody looks while no call is made, so this may have to find out.
+    async fn is_asking(&self) -> bool {
+        self.state().last_call = Instant::now();
+        let is_known =
+            |state: &RunState| !state.shell.is_running() || state.question.asked || state.question.is_ruled_out();
+        let _ = tokio::time::timeout(VERDICT, self.until(is_known)).await;
+        self.state().question.asked
     }
 
     pub(super) async fn read_output(&self, exec: &Exec) -> Result<Reply, Error> {

@@ -22,7 +22,7 @@ async fn a_dropped_call_leaves_its_command_running_and_withdraws_one_that_has_no
         () = eventually(|| is_running(&marker)) => {}
     }
     let queued = sessions.exec("a", Exec::terminal("kept=no").allow_running(true).wait(LONG));
-    assert!(tokio::time::timeout(Duration::from_millis(200), queued).await.is_err());
+    assert!(tokio::time::timeout(Duration::from_secs(2), queued).await.is_err());
     assert_eq!(sessions.exec("a", Exec::terminal("true")).await.unwrap().state, ExecState::Busy);
 
     sessions.input("a", Input::Signal(Signal::INT), None).unwrap().unwrap();

@@ -189,7 +189,11 @@ impl Terminal for Remote {
                         "unknown" => Listening::Unknown,
                         _ => Listening::No,
                     };
-                    self.probes.send_replace(Probe { listening, raw: mode == "raw" });
+                    self.probes.send_replace(Probe {
+                        listening,
+                        gathers_lines: matches!(mode, "lines" | "hidden-lines"),
+                        raw: mode != "lines",
+                    });
                 }
                 ["stopped"] => {
                     self.cleaned_up.cancel();
