@@ -136,6 +136,8 @@ pub(crate) async fn preopen_for_preview1(wasi: &mut WasiCtxBuilder, call: &Call)
         }
         wasi.preopened_dir(&path, mount.name, perms)?;
     }
+    // The folders keep their leave to block. A sleep must not have it, as nothing could then stop the guest.
+    wasi.allow_blocking_current_thread(false);
     Ok(())
 }
 

@@ -255,6 +255,23 @@ async fn a_preview1_command_reads_its_input_and_files_and_gives_its_exit_code() 
 }
 
 #[tokio::test]
+async fn a_sleeping_preview1_command_is_stopped() {
+    // One subscription, to the steady clock, ten minutes from now.
+    let sleeper = assembled(
+        r#"(module
+          (import "wasi_snapshot_preview1" "poll_oneoff" (func $poll (param i32 i32 i32 i32) (result i32)))
+          (memory (export "memory") 1)
+          (func (export "_start")
+            (i32.store (i32.const 16) (i32.const 1))
+            (i64.store (i32.const 24) (i64.const 600_000_000_000))
+            (drop (call $poll (i32.const 0) (i32.const 64) (i32.const 1) (i32.const 128)))))"#,
+    );
+    let outcome = builder().build().run(sleeper.policy(wasi().with_timeout(Duration::from_millis(300)))).await;
+    assert_eq!(outcome.error.unwrap().kind, ErrorKind::Timeout);
+    assert!(outcome.usage.cpu_ms.is_some(), "the guest's thread sleeps on");
+}
+
+#[tokio::test]
 async fn webassembly_that_is_no_plugin_is_a_load_error_that_says_why() {
     let host = builder().build();
     let exporting = |name| format!(r#"(component (instance $empty) (export "{name}" (instance $empty)))"#);
