@@ -21,6 +21,8 @@ EXPRESSIONS = {
         ((b) => [b.writeDoubleLE(1.5), b.readBigUInt64BE(), b.readFloatBE(4)])(Buffer.alloc(8))
         [Buffer.from("a").compare(Buffer.from("b")), Buffer.from("a").equals(Buffer.from("a"))]
         Buffer.alloc(1).writeUInt8(256)
+        [new Buffer("aGk=", "base64"), new Buffer(2), [NaN, null, 1.5].map((at) => Buffer.from("abc").indexOf("c", at))]
+        Buffer.alloc("3")
         Buffer.from(5)
         Buffer.from("a", "nope")
     """,
@@ -35,6 +37,20 @@ EXPRESSIONS = {
         Array.from({length: 95}, (_, n) => String.fromCharCode(32 + n)).sort((a, b) => a.localeCompare(b)).join("")
         ["ab", "Ab", "aB", "a b", "a-b", "a", "B", "a10", "a9", ""].sort((a, b) => a.localeCompare(b))
         [String(new Date(0)), new Date(2024, 0, 1)]
+    """,
+    "date": r"""
+        ["2024", "2024-01", "2024-02-30", "2024-01-05t10:00z", "2024-01-05T24:00", "2024-01-05T10:00:00.123456-0530", "-000001-01-01"].map(Date.parse)
+        ["2024-1-5", "2024/01/05 10:00", "2024-01-05 10:00:00+01", "1/5/24", "1/5/99, 12:05:00 AM", "05.01.2024"].map(Date.parse)
+        ["5-Jan-2024", "Sept. 5, 2024 1:00 PM EST", "Jan 2024", "Fri Jan 05 10:00:00 +0000 2024", `${new Date(1e12)}`, new Date(1e12).toUTCString()].map(Date.parse)
+        ["", "soon", "0000-00-00", "2024-00-10", "2024-01-00", "1999-12-99", "13/01/2024", "2024-01-05T25:00", "1704448800000"].map((text) => `${new Date(text)}`)
+        [new Date(new Date(5)), new Date(["2024-01-05"]), new Date({valueOf: () => 7}), new Date(null), Date().length, Date.name, Date.length]
+        ((d) => [d instanceof Date, d.own, d.getTime(), new Date().constructor === Date])(new (class extends Date { own = 1; })("1970-01-02"))
+    """,
+    "sort": r"""
+        [5, 40, 300].map((length) => Array.from({length}, (_, n) => n).sort((a, b) => (a % 7 > b % 7 ? 1 : -1)))
+        [5, 40, 300].map((length) => Array.from({length}, (_, n) => n).toSorted((a, b) => (a % 7 < b % 7 ? -1 : 1)))
+        [[3, 1, 2].sort((a, b) => a > b), [3, undefined, , 1].sort((a, b) => a - b), [10, 9].sort(), [].sort(Math.max)]
+        [2, 1].sort("no function")
     """,
     "url": r"""
         ((u) => ["origin", "username", "host", "port", "pathname", "search", "hash"].map((k) => u[k]))(new URL(LONG))
@@ -79,6 +95,10 @@ EXPRESSIONS = {
         fs.promises.readFile("nope").catch((error) => [error.message, error.errno, error.syscall, error.path])
         new Promise((resolve) => fs.readFile("a/z", "hex", (...answer) => resolve(answer)))
         require("util").promisify(fs.readdir)("a/b")
+        [fs.writeFileSync("own", "", {mode: 0o600}), fs.mkdirSync("a/own", 0o700), ["own", "a/own"].map((name) => fs.statSync(name).mode)]
+        [fs.readFileSync("/dev/stdin", "utf8"), fs.statSync("own").birthtime instanceof Date]
+        fs.accessSync("own", fs.constants.X_OK)
+        fs.rmSync("a")
         fs.readFileSync("a")
         fs.mkdirSync("a")
         fs.rmdirSync("a")
@@ -91,6 +111,7 @@ EXPRESSIONS = {
     "loop": r"""
         order((note) => { setTimeout(note, 90, "c"); setTimeout(note, 5, "a"); setTimeout(note, 5, "b"); })
         order((note) => { setImmediate(note, "c"); process.nextTick(note, "b"); queueMicrotask(() => note("a")); })
+        order((note) => setTimeout(() => { queueMicrotask(() => note("c")); process.nextTick(note, "b"); note("a"); }))
         order((note) => { clearTimeout(+setTimeout(note, 1, "x")); let n = 0; const t = setInterval(() => { note(n); if (++n === 3) clearInterval(t); }, 1); })
         (async (start) => (await require("timers/promises").setTimeout(30), performance.now() - start >= 29))(performance.now())
         new Promise((resolve) => { process.once("unhandledRejection", resolve); Promise.reject("late"); })

@@ -7,14 +7,25 @@ const { lacking } = require("./unsupported.js");
 
 const RUN = 4096;
 
-/** @type {any} The constructor takes a length or memory, as typed arrays' own methods expect. */
-const Buffer = class Buffer extends Uint8Array {};
+/** @type {any} The constructor takes a length or memory, as typed arrays' own methods expect, or a text, as old code does. */
+const Buffer = class Buffer extends Uint8Array {
+  /** @param {any} value @param {any} [encodingOrOffset] @param {number} [length] */
+  constructor(value, encodingOrOffset, length) {
+    super(typeof value === "string" ? codec(encodingOrOffset).encode(value) : value, encodingOrOffset, length);
+  }
+};
 
 /** @param {Uint8Array} bytes */
 const wrap = (bytes) => new Buffer(bytes.buffer, bytes.byteOffset, bytes.length);
 
 /** @param {any} value @param {unknown} [encoding] @returns {Uint8Array} */
 const toBytes = (value, encoding) => (typeof value === "string" ? codec(encoding).encode(value) : bytesOf(value));
+
+/** @param {unknown} size */
+function zeros(size) {
+  if (typeof size === "number") return new Buffer(size);
+  throw coded(TypeError, "ERR_INVALID_ARG_TYPE", 'The "size" argument must be of type number');
+}
 
 /** @param {Uint8Array} a @param {Uint8Array} b */
 function compare(a, b) {
@@ -32,7 +43,8 @@ function search(bytes, method, value, start, encoding) {
   const needle = typeof value === "number" ? Uint8Array.of(value) : toBytes(value, encoding);
   const step = method === "indexOf" ? 1 : -1;
   const last = bytes.length - needle.length;
-  let at = start === undefined ? (step > 0 ? 0 : last) : start < 0 ? bytes.length + start : start;
+  const offset = Math.trunc(start);
+  let at = Number.isNaN(offset) ? (step > 0 ? 0 : last) : offset < 0 ? bytes.length + offset : offset;
   for (at = step > 0 ? Math.max(at, 0) : Math.min(at, last); at >= 0 && at <= last; at += step) {
     if (!needle.length || (bytes[at] === needle[0] && !compare(bytes.subarray(at, at + needle.length), needle)))
       return at;
@@ -54,9 +66,9 @@ Object.assign(Buffer, {
     throw coded(TypeError, "ERR_INVALID_ARG_TYPE", message);
   },
   /** @param {number} size @param {unknown} [fill] @param {unknown} [encoding] */
-  alloc: (size, fill, encoding) => (fill ? new Buffer(size).fill(fill, 0, size, encoding) : new Buffer(size)),
-  allocUnsafe: (/** @type {number} */ size) => new Buffer(size),
-  allocUnsafeSlow: (/** @type {number} */ size) => new Buffer(size),
+  alloc: (size, fill, encoding) => (fill ? zeros(size).fill(fill, 0, size, encoding) : zeros(size)),
+  allocUnsafe: zeros,
+  allocUnsafeSlow: zeros,
   byteLength: (/** @type {unknown} */ value, /** @type {unknown} */ encoding) => toBytes(value, encoding).length,
   isBuffer: (/** @type {unknown} */ value) => value instanceof Buffer,
   isEncoding: (/** @type {unknown} */ name) => typeof name === "string" && findCodec(name) !== undefined,
@@ -152,6 +164,7 @@ for (const kind of "Int8 Uint8 Int16 Uint16 Int32 Uint32 BigInt64 BigUint64 Floa
 }
 define(Buffer.prototype, methods);
 const rare = `readIntBE readIntLE readUIntBE readUIntLE writeIntBE writeIntLE writeUIntBE writeUIntLE swap16 swap32 swap64`;
-lacking(Buffer.prototype, "Buffer's ", rare);
+lacking(Buffer.prototype, "Buffer's ", `${rare} ${rare.replaceAll("UInt", "Uint")}`);
+lacking(Buffer, "Buffer.", "copyBytesFrom");
 
 module.exports = { Buffer, toBytes, wrap };

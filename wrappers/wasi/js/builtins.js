@@ -5,6 +5,7 @@ const { Buffer } = require("./buffer.js");
 const { structuredClone } = require("./clone.js");
 const { console } = require("./console.js");
 const { crypto, random, webcrypto } = require("./crypto.js");
+const date = require("./date.js");
 const { TextDecoder, TextEncoder } = require("./encoding.js");
 const { EventEmitter } = require("./events.js");
 const { fs } = require("./fs.js");
@@ -14,6 +15,7 @@ const locale = require("./locale.js");
 const { now, timers } = require("./loop.js");
 const { path } = require("./path.js");
 const { process, setWorkingDir } = require("./process.js");
+const sort = require("./sort.js");
 const { lacking, unsupported } = require("./unsupported.js");
 const url = require("./url.js");
 
@@ -57,8 +59,20 @@ const util = {
   inherits: (child, parent) => void Object.setPrototypeOf(child.prototype, parent.prototype),
   inspect,
   promisify,
+  types: lacking(
+    {},
+    "util.types.",
+    `isAnyArrayBuffer isArrayBuffer isArrayBufferView isAsyncFunction isBoxedPrimitive isDataView isDate
+    isGeneratorFunction isMap isNativeError isPromise isProxy isRegExp isSet isTypedArray isUint8Array`,
+  ),
 };
-const os = { EOL: "\n", homedir: () => process.env.HOME ?? "/", tmpdir: () => process.env.TMPDIR ?? "/tmp" };
+const os = {
+  EOL: "\n",
+  devNull: "/dev/null",
+  endianness: () => "LE",
+  homedir: () => process.env.HOME ?? "/",
+  tmpdir: () => process.env.TMPDIR ?? "/tmp",
+};
 
 // QuickJS's own has the time of the boot as its origin.
 const performance = {
@@ -67,6 +81,11 @@ const performance = {
     return Date.now() - now();
   },
 };
+lacking(
+  performance,
+  "performance.",
+  "clearMarks clearMeasures getEntries getEntriesByName getEntriesByType mark measure",
+);
 
 /** @type {Map<string, any>} */
 const modules = new Map(
@@ -80,16 +99,22 @@ const modules = new Map(
     os: lacking(
       os,
       "os.",
-      "arch cpus freemem hostname networkInterfaces platform release totalmem type uptime userInfo",
+      `arch availableParallelism cpus freemem hostname loadavg machine networkInterfaces platform release totalmem type
+      uptime userInfo version`,
     ),
     path,
     "path/posix": path,
-    perf_hooks: { performance },
+    perf_hooks: lacking({ performance }, "perf_hooks.", "PerformanceObserver createHistogram monitorEventLoopDelay"),
     process,
     timers,
     "timers/promises": timerPromises,
-    url: lacking({ ...url }, "url.", "domainToASCII domainToUnicode format parse resolve"),
-    util: lacking(util, "util.", "callbackify debuglog isDeepStrictEqual parseArgs stripVTControlCharacters"),
+    url: lacking({ ...url }, "url.", "Url domainToASCII domainToUnicode format parse resolve urlToHttpOptions"),
+    util: lacking(
+      util,
+      "util.",
+      `MIMEType callbackify debuglog formatWithOptions getSystemErrorName isArray isDeepStrictEqual parseArgs parseEnv
+      stripVTControlCharacters styleText toUSVString`,
+    ),
   }),
 );
 
@@ -128,7 +153,13 @@ function installGlobals() {
   define(globals, { ...timers, crypto: webcrypto, global: globals, performance });
   define(Math, { random });
   Object.assign(Error, { prepareStackTrace, stackTraceLimit: 30 });
-  locale.install();
+  for (const name of "$1 $2 $3 $4 $5 $6 $7 $8 $9 lastMatch lastParen leftContext rightContext input".split(" ")) {
+    Object.defineProperty(RegExp, name, {
+      get: lacking(/** @type {any} */ ({}), "RegExp.", name)[name],
+      configurable: true,
+    });
+  }
+  for (const part of [locale, date, sort]) part.install();
 }
 
 module.exports = { builtinName, installGlobals, modules };

@@ -2,9 +2,10 @@
 "use strict";
 
 const { globals } = require("./host.js");
+const { URL } = require("./url.js");
 
 const ERROR_TYPES = ["EvalError", "RangeError", "ReferenceError", "SyntaxError", "TypeError", "URIError"];
-const UNCLONEABLE = [Promise, WeakMap, WeakSet, WeakRef, Symbol];
+const UNCLONEABLE = [Promise, WeakMap, WeakSet, WeakRef, Symbol, URL];
 
 /** An object of the same kind. A container is still empty. @param {any} value @param {(value: any) => any} copy */
 function shell(value, copy) {

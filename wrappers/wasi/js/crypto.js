@@ -80,7 +80,7 @@ const crypto = lacking(
   "crypto.",
   `createCipheriv createDecipheriv createECDH createHash createHmac createPrivateKey createPublicKey createSecretKey
   createSign createVerify generateKeyPair generateKeyPairSync hash hkdf hkdfSync pbkdf2 pbkdf2Sync privateDecrypt
-  publicEncrypt scrypt scryptSync sign timingSafeEqual verify`,
+  publicEncrypt getCiphers getHashes privateEncrypt publicDecrypt randomFill X509Certificate scrypt scryptSync sign timingSafeEqual verify`,
 );
 
 module.exports = { crypto, random, webcrypto };

@@ -2,6 +2,7 @@
 "use strict";
 
 const { define } = require("./host.js");
+const { lacking } = require("./unsupported.js");
 
 /** @typedef {((...values: any[]) => unknown) & {listener?: Listener}} Listener */
 
@@ -79,7 +80,11 @@ const methods = {
 };
 define(EventEmitter.prototype, { ...methods, addListener: methods.on, removeListener: methods.off });
 
+lacking(EventEmitter.prototype, "EventEmitter's ", "getMaxListeners rawListeners");
+
+lacking(EventEmitter, "events.", "getEventListeners listenerCount on setMaxListeners");
 EventEmitter.EventEmitter = EventEmitter;
+EventEmitter.defaultMaxListeners = 10;
 /** @param {any} emitter @param {unknown} name */
 EventEmitter.once = (emitter, name) =>
   new Promise((resolve, reject) => {

@@ -11,7 +11,13 @@ const { URL, fileURLToPath } = require("./url.js");
 
 const { parse, stringify } = JSON;
 const CHUNK = 1 << 20;
-const constants = { F_OK: 0, X_OK: 1, W_OK: 2, R_OK: 4, COPYFILE_EXCL: 1 };
+const constants = {
+  ...{ F_OK: 0, X_OK: 1, W_OK: 2, R_OK: 4, COPYFILE_EXCL: 1 },
+  ...{ O_RDONLY: 0, O_WRONLY: 1, O_RDWR: 2, O_CREAT: 0o100, O_EXCL: 0o200, O_TRUNC: 0o1000, O_APPEND: 0o2000 },
+  ...{ S_IFMT: 0o170000, S_IFDIR: 0o40000, S_IFREG: 0o100000, S_IFLNK: 0o120000 },
+  ...{ S_IRUSR: 0o400, S_IWUSR: 0o200, S_IXUSR: 0o100 },
+};
+const STANDARD_STREAMS = ["/dev/stdin", "/dev/stdout", "/dev/stderr"];
 /** Linux's numbers. @type {Record<number, string>} */
 const ERRORS = {
   1: "EPERM: operation not permitted",
@@ -101,17 +107,23 @@ function status(call, fields, options) {
   if (options?.bigint) throw unsupported("the bigint option of fs.stat");
   const found = ignoring(options?.throwIfNoEntry === false ? ["ENOENT", "ENOTDIR"] : [], () => system(call, fields));
   if (!found) return undefined;
-  const dates = ["atime", "mtime", "ctime"].map((name) => [name, new Date(Math.round(found[`${name}Ms`]))]);
+  const dates = ["atime", "mtime", "ctime", "birthtime"].map((name) => [
+    name,
+    new Date(Math.round(found[`${name}Ms`])),
+  ]);
   return Object.assign(new Stats(), found, Object.fromEntries(dates));
 }
 
 /** @param {any} options */
 const optionsOf = (options) => (typeof options === "string" ? { encoding: options } : (options ?? {}));
 
-/** @template T @param {unknown} file a path or a descriptor @param {string} flags @param {(fd: number) => T} action */
-function withFile(file, flags, action) {
+/** @param {unknown} mode */
+const modeOf = (mode) => (typeof mode === "string" ? Number.parseInt(mode, 8) : mode);
+
+/** @template T @param {unknown} file a path or a descriptor @param {string} flags @param {(fd: number) => T} action @param {unknown} [mode] */
+function withFile(file, flags, action, mode) {
   if (typeof file === "number") return action(file);
-  const fd = calls.open(file, flags);
+  const fd = calls.open(file, flags, mode);
   try {
     return action(fd);
   } finally {
@@ -141,13 +153,15 @@ function write(fd, bytes, position) {
 
 /** Each is the synchronous form. @type {Record<string, (...values: any[]) => any>} */
 const calls = {
-  open(file, flags = "r") {
+  open(file, flags = "r", mode = 0o666) {
     if (typeof flags !== "string") throw unsupported("fs.open with numeric flags");
+    if (STANDARD_STREAMS.includes(file)) return STANDARD_STREAMS.indexOf(file);
     const has = (/** @type {RegExp} */ letters) => letters.test(flags);
     const access = { read: has(/[r+]/), write: has(/[wa+]/), append: has(/a/) };
-    return system("open", { path: file, ...access, create: has(/[wa]/), truncate: has(/w/), exclusive: has(/x/) });
+    const making = { create: has(/[wa]/), truncate: has(/w/), exclusive: has(/x/), mode: modeOf(mode ?? 0o666) };
+    return system("open", { path: file, ...access, ...making });
   },
-  close: (fd) => void system("close", { fd }),
+  close: (fd) => (fd in STANDARD_STREAMS ? undefined : void system("close", { fd })),
   read(fd, buffer, ...rest) {
     const [offset = 0, length = buffer.byteLength - offset, position] =
       typeof rest[0] === "object" && rest[0] ? [rest[0].offset, rest[0].length, rest[0].position] : rest;
@@ -183,9 +197,9 @@ const calls = {
     return encoding ? contents.toString(encoding) : contents;
   },
   writeFile(file, data, options) {
-    const { encoding, flag = "w" } = optionsOf(options);
+    const { encoding, mode, flag = "w" } = optionsOf(options);
     const bytes = toBytes(data, encoding);
-    withFile(file, flag, (fd) => write(fd, bytes));
+    withFile(file, flag, (fd) => write(fd, bytes), mode);
   },
   appendFile: (file, data, options) => calls.writeFile(file, data, { flag: "a", ...optionsOf(options) }),
   copyFile: (from, to, mode) => calls.writeFile(to, calls.readFile(from), { flag: mode & 1 ? "wx" : "w" }),
@@ -194,9 +208,12 @@ const calls = {
   stat: (file, options) => status("stat", { path: file }, options),
   lstat: (file, options) => status("lstat", { path: file }, options),
   fstat: (fd, options) => status("fstat", { fd }, options),
-  access: (file, mode = 0) => void system("access", { path: file, write: (mode & constants.W_OK) > 0 }),
+  access(file, mode = 0) {
+    system("access", { path: file, write: (mode & constants.W_OK) > 0, run: (mode & constants.X_OK) > 0 });
+  },
   readdir(folder, options) {
-    const { withFileTypes, recursive } = optionsOf(options);
+    const { encoding, withFileTypes, recursive } = optionsOf(options);
+    if (encoding && !/^utf-?8$/i.test(encoding)) throw unsupported("fs.readdir with another encoding than UTF-8");
     const found = [];
     const folders = [""];
     for (const inner of folders) {
@@ -210,17 +227,18 @@ const calls = {
     return found;
   },
   mkdir(folder, options) {
-    if (!options?.recursive) return void system("mkdir", { path: folder });
+    const mode = modeOf((typeof options === "object" ? options?.mode : options) ?? 0o777);
+    if (!options?.recursive) return void system("mkdir", { path: folder, mode });
     if (calls.stat(folder, { throwIfNoEntry: false })?.isDirectory()) return undefined;
     const name = nameOf(folder);
     const parent = path.dirname(name);
     const first = parent === name ? undefined : ignoring(["ENOENT"], () => calls.mkdir(parent, options));
-    calls.mkdir(name);
+    calls.mkdir(name, mode);
     return first ?? name;
   },
   mkdtemp(prefix) {
     const folder = nameOf(prefix) + crypto.randomUUID().slice(0, 6);
-    calls.mkdir(folder);
+    calls.mkdir(folder, 0o700);
     return folder;
   },
   rmdir: (folder, options) => (options?.recursive ? calls.rm(folder, options) : void system("rmdir", { path: folder })),
@@ -228,7 +246,8 @@ const calls = {
   rm(file, options) {
     const found = calls.lstat(file, { throwIfNoEntry: !options?.force });
     if (!found) return;
-    if (!found.isDirectory() || !options?.recursive) return calls.unlink(file);
+    if (!found.isDirectory()) return calls.unlink(file);
+    if (!options?.recursive) throw coded(Error, "ERR_FS_EISDIR", `Path is a directory: ${nameOf(file)}`);
     for (const name of calls.readdir(file)) calls.rm(path.join(nameOf(file), name), options);
     calls.rmdir(file);
   },
@@ -246,14 +265,16 @@ function existsSync(file) {
   }
 }
 
-const RARE = "chmod chown cp link lutimes opendir statfs symlink utimes";
+const RARE = "chmod chown cp glob lchown link lutimes opendir statfs symlink utimes";
+const RARE_ON_DESCRIPTORS = "fchmod fchown fdatasync fsync futimes readv writev";
 /** @type {any} */
 const promises = lacking({ constants }, "fs.promises.", `${RARE} open watch`);
 /** @type {any} */
 const fs = lacking(
   { constants, promises, existsSync, Dirent, Stats },
   "fs.",
-  `${RARE} ${RARE.replace(/\w+/g, "$&Sync")} createReadStream createWriteStream exists fsync fsyncSync watch watchFile`,
+  `${`${RARE} ${RARE_ON_DESCRIPTORS}`.replace(/\w+/g, "$& $&Sync")} ReadStream WriteStream createReadStream
+  createWriteStream exists openAsBlob watch watchFile`,
 );
 for (const [name, call] of Object.entries(calls)) {
   fs[`${name}Sync`] = call;

@@ -116,16 +116,23 @@ function guarded(callback, watcher) {
   }
 }
 
+/** @param {Watcher} watcher */
+function runTicks(watcher) {
+  while (ticks.length) {
+    const batch = ticks;
+    ticks = [];
+    for (const tick of batch) guarded(tick, watcher);
+  }
+}
+
 /** Does the next piece of work, or gives the milliseconds until there is some. @param {Watcher} watcher */
 function turn(watcher) {
   turnStart = undefined;
-  if (ticks.length || rejections.size) {
-    while (ticks.length) {
-      const batch = ticks;
-      ticks = [];
-      for (const tick of batch) guarded(tick, watcher);
-      if (!ticks.length) return 0;
-    }
+  if (ticks.length) {
+    runTicks(watcher);
+    return 0;
+  }
+  if (rejections.size) {
     const [[promise, reason]] = rejections;
     rejections.delete(promise);
     guarded(() => watcher.unhandled(reason, promise), watcher);
@@ -145,6 +152,7 @@ function turn(watcher) {
     if (timer.repeats) timer.refresh();
     else timer.close();
     guarded(timer.run, watcher);
+    runTicks(watcher);
   }
   return 0;
 }

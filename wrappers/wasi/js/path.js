@@ -3,6 +3,7 @@
 
 const { coded } = require("./host.js");
 const { process } = require("./process.js");
+const { lacking } = require("./unsupported.js");
 
 /** @param {unknown} text @returns {string} */
 function checked(text) {
@@ -94,4 +95,7 @@ const path = {
   toNamespacedPath: (/** @type {string} */ text) => text,
 };
 
-module.exports = { path: Object.assign(path, { posix: path }) };
+const functions = Object.entries(path).flatMap(([name, value]) => (typeof value === "function" ? name : []));
+const win32 = lacking({ sep: "\\", delimiter: ";" }, "path.win32.", functions.join(" "));
+
+module.exports = { path: Object.assign(lacking(path, "path.", "matchesGlob"), { posix: path, win32 }) };

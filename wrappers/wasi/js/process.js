@@ -5,7 +5,7 @@ const { toBytes } = require("./buffer.js");
 const { EventEmitter } = require("./events.js");
 const { log, natives } = require("./host.js");
 const { nextTick, now } = require("./loop.js");
-const { lacking } = require("./unsupported.js");
+const { lacking, unsupported } = require("./unsupported.js");
 
 let exiting = false;
 /** @type {string | undefined} */
@@ -21,7 +21,11 @@ function createStream(name, fd) {
     if (typeof callback === "function") nextTick(() => callback());
     return true;
   };
-  return Object.assign(new EventEmitter(), { fd, write, writable: true });
+  return lacking(
+    Object.assign(new EventEmitter(), { fd, write, writable: true }),
+    `process.${name}.`,
+    "cork end uncork",
+  );
 }
 
 /** @param {[number, number]} [since] */
@@ -41,9 +45,14 @@ function prepareExit(code) {
   return Number(process.exitCode) & 0xff;
 }
 
+/** Node turns whatever is stored into text, and follows a change of zone. @param {object} variables @param {string | symbol} name @param {unknown} value */
+function setVariable(variables, name, value) {
+  if (name === "TZ" && !/^:*(Etc\/)*((UTC|GMT)0?)?$/.test(`${value}`)) throw unsupported("A time zone other than UTC");
+  return Reflect.set(variables, name, `${value}`);
+}
+
 const process = Object.assign(new EventEmitter(), {
-  // Node turns whatever is stored here into text.
-  env: new Proxy({}, { set: (variables, name, value) => Reflect.set(variables, name, `${value}`) }),
+  env: new Proxy({}, { set: setVariable }),
   argv: ["handler"],
   execArgv: [],
   exitCode: undefined,
@@ -66,7 +75,11 @@ const process = Object.assign(new EventEmitter(), {
   emitWarning: (/** @type {any} */ warning) => log("stderr", `Warning: ${warning?.message ?? warning}\n`),
   [Symbol.toStringTag]: "process",
 });
-lacking(process, "process.", "abort binding cpuUsage dlopen getgid getuid kill memoryUsage resourceUsage umask");
+lacking(
+  process,
+  "process.",
+  "abort binding cpuUsage dlopen getBuiltinModule getegid geteuid getgid getuid loadEnvFile kill memoryUsage resourceUsage umask",
+);
 
 /** @param {string} folder */
 function setWorkingDir(folder) {

@@ -9,8 +9,13 @@ const HINT = "only Node has this; use --runtime process";
 const GLOBALS = new Set(
   `AbortController AbortSignal Atomics Blob BroadcastChannel CompressionStream CustomEvent DecompressionStream Event
   EventTarget File FormData Headers Intl MessageChannel ReadableStream Request Response TransformStream WebAssembly
-  WebSocket WritableStream fetch`.split(/\s+/),
+  WebSocket WritableStream fetch navigator CryptoKey PerformanceObserver TextDecoderStream TextEncoderStream URLPattern`.split(
+    /\s+/,
+  ),
 );
+
+// Node has these limits too, but far higher.
+const LOW_LIMITS = /^(Maximum call stack size exceeded|too many arguments|BigInt is too large)/;
 
 /** @param {string} what */
 const unsupported = (what) => coded(Error, CODE, `${what} is not available in the WASI runtime`);
@@ -32,6 +37,7 @@ function hintFor(thrown) {
   for (let error = thrown, depth = 0; error instanceof Error && depth < 8; error = error.cause, depth++) {
     const undefinedName = error instanceof ReferenceError && /^(\w+) is not defined$/.exec(error.message)?.[1];
     if (/** @type {any} */ (error).code === CODE || GLOBALS.has(`${undefinedName}`)) return HINT;
+    if (error instanceof RangeError && LOW_LIMITS.test(error.message)) return "Node allows more; use --runtime process";
   }
   return undefined;
 }

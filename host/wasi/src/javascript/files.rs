@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
-use cap_std::fs::{Dir, DirEntry, Metadata, MetadataExt, OpenOptions, OpenOptionsExt};
+use cap_std::fs::{Dir, DirBuilder, DirBuilderExt, DirEntry, Metadata, MetadataExt, OpenOptions, OpenOptionsExt};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use serde::Deserialize;
@@ -18,6 +19,10 @@ const MAX_OPEN: usize = 128;
 const MAX_READ: usize = 1 << 20;
 /// After the standard streams.
 const FIRST_DESCRIPTOR: u32 = 3;
+/// The modes that a guest may give what it makes. The host must still be able to read and remove it.
+const PERMISSIONS: u32 = 0o777;
+const OWNERS_FILE: u32 = 0o400;
+const OWNERS_FOLDER: u32 = 0o700;
 
 #[derive(Default)]
 pub(super) struct Files {
@@ -40,12 +45,26 @@ struct OpenFile {
     file: std::fs::File,
     /// A granted file's descriptor is shared, so its position is kept here.
     position: Option<u64>,
+    /// Whether it is a granted file whose writes go to its end.
+    appends: bool,
+}
+
+#[derive(Deserialize)]
+struct Open {
+    path: PathBuf,
+    read: bool,
+    write: bool,
+    append: bool,
+    create: bool,
+    truncate: bool,
+    exclusive: bool,
+    mode: u32,
 }
 
 #[derive(Deserialize)]
 #[serde(tag = "call", rename_all = "snake_case")]
 enum Request {
-    Open { path: PathBuf, read: bool, write: bool, append: bool, create: bool, truncate: bool, exclusive: bool },
+    Open(Open),
     Close { fd: u32 },
     Read { fd: u32, length: usize, position: Option<u64> },
     Write { fd: u32, position: Option<u64> },
@@ -53,9 +72,9 @@ enum Request {
     Fstat { fd: u32 },
     Stat { path: PathBuf },
     Lstat { path: PathBuf },
-    Access { path: PathBuf, write: bool },
+    Access { path: PathBuf, write: bool, run: bool },
     Scandir { path: PathBuf },
-    Mkdir { path: PathBuf },
+    Mkdir { path: PathBuf, mode: u32 },
     Rmdir { path: PathBuf },
     Unlink { path: PathBuf },
     Rename { path: PathBuf, dest: PathBuf },
@@ -92,32 +111,23 @@ impl Root {
 impl Files {
     fn perform(&mut self, request: Request, data: &[u8]) -> io::Result<Answer> {
         let value = match request {
-            Request::Open { path, read, write, append, create, truncate, exclusive } => {
+            Request::Open(how) => {
                 let free = (FIRST_DESCRIPTOR..).take(MAX_OPEN).find(|fd| !self.open.contains_key(fd));
                 let fd = free.ok_or(Errno::MFILE)?;
-                let (root, rest) = self.locate(&path, write || append || create || truncate)?;
-                let opened = match &root.opened {
-                    Opened::File(file) => OpenFile { file: file.try_clone()?, position: Some(0) },
-                    Opened::Dir(dir) => {
-                        let mut options = OpenOptions::new();
-                        options.read(read).write(write).append(append).create(create).truncate(truncate);
-                        options.create_new(exclusive).custom_flags((OFlags::NONBLOCK | OFlags::NOCTTY).bits() as i32);
-                        OpenFile { file: dir.open_with(rest, &options)?.into_std(), position: None }
-                    }
-                };
-                self.open.insert(fd, opened);
+                self.open.insert(fd, self.open_file(&how)?);
                 fd.into()
             }
             Request::Close { fd } => self.open.remove(&fd).map(|_| Value::Null).ok_or(Errno::BADF)?,
             Request::Read { fd, length, position } => return self.file(fd)?.read(length, position).map(Answer::Bytes),
-            Request::Write { fd, position: Some(at) } => self.file(fd)?.file.write_all_at(data, at)?.into(),
-            Request::Write { fd, position: None } => self.file(fd)?.file.write_all(data)?.into(),
+            Request::Write { fd, position } => self.file(fd)?.write(data, position)?.into(),
             Request::Ftruncate { fd, length } => self.file(fd)?.file.set_len(length)?.into(),
             Request::Fstat { fd } => describe(&Metadata::from_file(&self.file(fd)?.file)?),
             Request::Stat { path } => describe(&self.metadata(&path, Dir::metadata)?),
             Request::Lstat { path } => describe(&self.metadata(&path, Dir::symlink_metadata)?),
-            Request::Access { path, write } => {
-                self.metadata(&path, Dir::metadata)?;
+            Request::Access { path, write, run } => {
+                if self.metadata(&path, Dir::metadata)?.mode() & 0o111 == 0 && run {
+                    return Err(Errno::ACCESS.into());
+                }
                 self.locate(&path, write).map(|_| Value::Null)?
             }
             Request::Scandir { path } => {
@@ -126,7 +136,10 @@ impl Files {
                     |entry: DirEntry| Ok(json!([entry.file_name().to_string_lossy(), entry.metadata()?.mode()]));
                 dir.read_dir(rest)?.map(|found| found.and_then(entry)).collect::<io::Result<_>>()?
             }
-            Request::Mkdir { path } => self.folder(&path, true).and_then(|(dir, rest)| dir.create_dir(rest))?.into(),
+            Request::Mkdir { path, mode } => {
+                let (dir, rest) = self.folder(&path, true)?;
+                dir.create_dir_with(rest, DirBuilder::new().mode(mode & PERMISSIONS | OWNERS_FOLDER))?.into()
+            }
             Request::Rmdir { path } => self.folder(&path, true).and_then(|(dir, rest)| dir.remove_dir(rest))?.into(),
             Request::Unlink { path } => self.folder(&path, true).and_then(|(dir, rest)| dir.remove_file(rest))?.into(),
             Request::Rename { path, dest } => {
@@ -146,6 +159,26 @@ impl Files {
             }
         };
         Ok(Answer::Json(json!({ "value": value })))
+    }
+
+    fn open_file(&self, how: &Open) -> io::Result<OpenFile> {
+        let (root, rest) = self.locate(&how.path, how.write || how.append || how.create || how.truncate)?;
+        match &root.opened {
+            Opened::File(_) if how.exclusive => Err(Errno::EXIST.into()),
+            Opened::File(file) => {
+                if how.truncate && file.metadata()?.is_file() {
+                    file.set_len(0)?;
+                }
+                Ok(OpenFile { file: file.try_clone()?, position: Some(0), appends: how.append })
+            }
+            Opened::Dir(dir) => {
+                let mut options = OpenOptions::new();
+                options.read(how.read).write(how.write).append(how.append).truncate(how.truncate);
+                options.create(how.create).create_new(how.exclusive).mode(how.mode & PERMISSIONS | OWNERS_FILE);
+                options.custom_flags((OFlags::NONBLOCK | OFlags::NOCTTY).bits() as i32);
+                Ok(OpenFile { file: dir.open_with(rest, &options)?.into_std(), position: None, appends: false })
+            }
+        }
     }
 
     /// The innermost mount that holds a path, and the path within it. Whatever lies in none does not exist.
@@ -192,18 +225,35 @@ impl OpenFile {
         bytes.truncate(count);
         Ok(bytes)
     }
+
+    fn write(&mut self, bytes: &[u8], position: Option<u64>) -> io::Result<()> {
+        let end = if self.appends { Some(self.file.metadata()?.len()) } else { None };
+        let Some(at) = end.or(position).or(self.position) else { return self.file.write_all(bytes) };
+        self.file.write_all_at(bytes, at)?;
+        if let (None, Some(own)) = (position, &mut self.position) {
+            *own = at + bytes.len() as u64;
+        }
+        Ok(())
+    }
 }
 
 fn describe(file: &Metadata) -> Value {
     let milliseconds = |seconds: i64, nanoseconds: i64| seconds as f64 * 1e3 + nanoseconds as f64 / 1e6;
+    let born = file.created().ok().and_then(|born| born.into_std().duration_since(UNIX_EPOCH).ok());
     json!({
         "dev": file.dev(),
         "ino": file.ino(),
         "mode": file.mode(),
         "nlink": file.nlink(),
+        "uid": file.uid(),
+        "gid": file.gid(),
+        "rdev": file.rdev(),
+        "blksize": file.blksize(),
         "size": file.size(),
+        "blocks": file.blocks(),
         "atimeMs": milliseconds(file.atime(), file.atime_nsec()),
         "mtimeMs": milliseconds(file.mtime(), file.mtime_nsec()),
         "ctimeMs": milliseconds(file.ctime(), file.ctime_nsec()),
+        "birthtimeMs": born.unwrap_or_default().as_secs_f64() * 1e3,
     })
 }
