@@ -1,7 +1,6 @@
 """Fresh WebAssembly instances beside pyeryx, pydantic-monty and bare spawns, in one run.
 
-Run it with Python 3.12 or later, after `pip install pyeryx pydantic-monty`, `cargo build --release` and
-`tests/build-plugin`. The exit code is 1 if a target is missed.
+`benches/run wasi` builds what it needs, installs the peers and runs it. The exit code is 1 if a target is missed.
 """
 
 import argparse
@@ -18,7 +17,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 BINARY = os.environ.get("HANDLER_BIN", str(ROOT / "target/release/handler"))
 PLUGIN = Path(os.environ.get("HANDLER_TEST_TOOLS", ROOT / "tests/.tools")) / "plugins/invoice.wasm"
-SECONDS = 2.5
 # The same work as in wasi.rs.
 ORDER = json.dumps({"items": [{"sku": "tea", "cents": 450, "count": 2}]})
 INVOICE = {"lines": 1, "total_cents": 900}
@@ -28,13 +26,21 @@ PYTHON = """def handler(order):
 JAVASCRIPT = """const handler = ({items}) =>
     ({lines: items.length, total_cents: items.reduce((sum, i) => sum + i.cents * i.count, 0)});
 """
+# Ours, theirs, and how many times faster ours should be. pydantic-monty runs only a subset of Python.
+COMPARISONS = [
+    ("fresh python", "pyeryx", 3.5),
+    ("fresh python", "pydantic-monty", 0),
+    ("fresh javascript", "spawn node", 100),
+    ("fresh plugin", "spawn python", 300),
+    ("handler run", "spawn python", 1),
+]
 
 
-def median_ms(call: Callable[[], object]) -> float:
+def median_ms(call: Callable[[], object], seconds: float) -> float:
     times: list[float] = []
     call()
     started = time.perf_counter()
-    while time.perf_counter() - started < SECONDS or len(times) < 20:
+    while time.perf_counter() - started < seconds or len(times) < 20:
         begun = time.perf_counter()
         answer = call()
         times.append((time.perf_counter() - begun) * 1000)
@@ -47,27 +53,28 @@ def output_of(*argv: str, given: str = "") -> str:
     return subprocess.run(argv, input=given, stdout=subprocess.PIPE, text=True, check=True, cwd=ROOT).stdout
 
 
-def spawn_ms(*argv: str) -> float:
-    return median_ms(lambda: json.loads(output_of(*argv, given=ORDER)))
+def spawn_ms(argv: list[str], seconds: float) -> float:
+    return median_ms(lambda: json.loads(output_of(*argv, given=ORDER)), seconds)
 
 
-def peers_ms() -> dict[str, float]:
+def peers_ms(seconds: float) -> dict[str, float]:
     eryx, monty = importlib.import_module("eryx"), importlib.import_module("pydantic_monty")
     program = f"{PYTHON}import json\nprint(json.dumps(handler(json.loads({ORDER!r}))))"
-    times = {"pyeryx": median_ms(lambda: json.loads(eryx.Sandbox().execute(program).stdout))}
+    times = {"pyeryx": median_ms(lambda: json.loads(eryx.Sandbox().execute(program).stdout), seconds)}
     with monty.Monty() as pool:
 
         def call() -> object:
             with pool.checkout() as session:
                 return session.feed_run(f"{PYTHON}handler(order)", inputs={"order": json.loads(ORDER)})
 
-        return times | {"pydantic-monty": median_ms(call)}
+        return times | {"pydantic-monty": median_ms(call, seconds)}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", default=sys.executable, help="the Python to spawn (default: this one)")
     parser.add_argument("--node", default="node", help="the Node to spawn")
+    parser.add_argument("--seconds", type=float, default=2.5, help="how long to measure each figure")
     arguments = parser.parse_args()
     # The interpreters themselves, so that a launcher's time counts against nobody.
     python = output_of(arguments.python, "-c", "import sys; print(sys.executable)").strip()
@@ -76,30 +83,26 @@ def main() -> int:
     built = output_of("cargo", "build", "--release", "--workspace", "--bench", "wasi", "--message-format=json")
     steps = map(json.loads, built.splitlines())
     bench = next(step["executable"] for step in steps if step.get("executable") and step["target"]["name"] == "wasi")
-    ours = {row["name"]: row for row in map(json.loads, output_of(bench, str(PLUGIN)).splitlines())}
-    times = {f"fresh {name}": row["p50_ms"] for name, row in ours.items()} | peers_ms()
-    times["spawn python"] = spawn_ms(
-        python, "-c", f"{PYTHON}import json, sys\nprint(json.dumps(handler(json.load(sys.stdin))))"
-    )
-    times["spawn node"] = spawn_ms(
-        node, "-e", f"{JAVASCRIPT}console.log(JSON.stringify(handler(JSON.parse(fs.readFileSync(0, 'utf8')))))"
-    )
-    times["handler run"] = spawn_ms(BINARY, "run", "--runtime", "wasi", "--lang", "python", "-e", PYTHON)
-    for name, milliseconds in times.items():
-        print(f"{name:<20}{milliseconds:>9.3f} ms")
+    measured = output_of(bench, str(PLUGIN), str(arguments.seconds))
+    ours = {row["name"]: row for row in map(json.loads, measured.splitlines())}
+    times = {f"fresh {name}": row["p50_ms"] for name, row in ours.items()} | peers_ms(arguments.seconds)
+    spawns = {
+        "spawn python": [python, "-c", f"{PYTHON}import json, sys\nprint(json.dumps(handler(json.load(sys.stdin))))"],
+        "spawn node": [node, "-e", JAVASCRIPT + "console.log(JSON.stringify(handler(JSON.parse(fs.readFileSync(0)))))"],
+        "handler run": [BINARY, "run", "--runtime", "wasi", "--lang", "python", "-e", PYTHON],
+    }
+    times |= {name: spawn_ms(argv, arguments.seconds) for name, argv in spawns.items()}
 
-    comparisons = [
-        ("fresh python", "pyeryx", 3.5),
-        ("fresh javascript", "spawn node", 100),
-        ("fresh plugin", "spawn python", 300),
-        ("handler run", "spawn python", 1),
+    print("| Call | Median ms | Compared with | Its median ms | Faster by | Target |\n|---|---|---|---|---|---|")
+    rows = [
+        (f"{name} | {times[name]:.3f} | {peer} | {times[peer]:.3f}", times[peer] / times[name], target)
+        for name, peer, target in COMPARISONS
     ]
-    ratios = [(f"{name} against {peer}", times[peer] / times[name], target) for name, peer, target in comparisons]
-    ratios += [(f"two threads against one, {name}", row["two_threads"], 1.6) for name, row in ours.items()]
-    print()
-    for name, ratio, target in ratios:
-        print(f"{name:<40}{ratio:>8.2f}x  target {target}x  {'ok' if ratio >= target else 'MISSED'}")
-    return int(any(ratio < target for _, ratio, target in ratios))
+    rows += [(f"fresh {name}, two threads | | one thread |", row["two_threads"], 1.6) for name, row in ours.items()]
+    for cells, ratio, target in rows:
+        verdict = f"{target}×{'' if ratio >= target else ', missed'}" if target else "none"
+        print(f"| {cells} | {ratio:.2f}× | {verdict} |")
+    return int(any(ratio < target for _, ratio, target in rows))
 
 
 if __name__ == "__main__":
