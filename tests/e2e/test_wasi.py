@@ -57,6 +57,22 @@ def test_a_granted_file_does_not_bring_its_folder(handler, language):
 
 
 @each_language
+def test_a_file_granted_for_writing_is_replaced_and_appended_to(handler, language):
+    append = {"python": WRITE["python"].replace("'w'", "'a'"), "node": WRITE["node"].replace("writeFile", "appendFile")}
+    granted = handler.write("data/a.txt", "a longer text")
+    for sources, contents in ((WRITE, "new"), (append, "newnew")):
+        assert on_path(handler, language, sources, granted, "--write", granted)["ok"]
+        assert granted.read_text() == contents
+
+
+@each_language
+def test_tmp_is_the_calls_own(handler, language):
+    path = f"/tmp/{handler.root.name}.txt"
+    assert on_path(handler, language, WRITE, path)["ok"] and not os.path.exists(path)
+    assert kind(on_path(handler, language, READ, path)) == "exception"
+
+
+@each_language
 def test_a_grant_through_a_link_has_both_names(handler, language):
     real = handler.write("data/a.txt", "old")
     (handler.cwd / "alias").symlink_to("data")
@@ -191,6 +207,13 @@ def test_scratch_space_is_limited(handler, body):
         ("python", "import socket; socket.socket()"),
         ("python", "import ssl"),
         ("python", "import numpy"),
+        ("python", "from hashlib import pbkdf2_hmac"),
+        ("python", "import shutil; shutil.disk_usage('.')"),
+        ("python", "import concurrent.futures as f; f.ProcessPoolExecutor()"),
+        ("python", "import queue; queue.Queue().get()"),
+        ("python", "import random; random.sample(range(10**10), 2)"),
+        ("python", "import tarfile; tarfile.open('a', 'w:xz')"),
+        ("python", "open('/dev/urandom')"),
         ("python", "import locale; locale.setlocale(locale.LC_ALL, 'de_DE.UTF-8')"),
         ("node", "require('child_process')"),
         ("node", "await import('node:net')"),
@@ -200,6 +223,11 @@ def test_scratch_space_is_limited(handler, body):
         ("node", "(1234.5).toLocaleString('de-DE')"),
         ("node", "[new Date()].toLocaleString()"),
         ("node", "'ä'.localeCompare('z')"),
+        ("node", "/(a)/.test('a') && RegExp.$1"),
+        ("node", "new Date('Fri, 50-00')"),
+        ("node", "process.env.TZ = 'Asia/Tokyo'"),
+        ("node", "Math.max(...Array(70000).fill(0))"),
+        ("node", "require('util').types.isDate(1)"),
         ("node", "require('fs').createReadStream('x')"),
         ("node", "require('crypto').createCipheriv()"),
     ],

@@ -7,10 +7,11 @@ macro_rules! python {
 }
 
 /// The modules that go beside the standard library, with [`PYTHON_SHARED`](crate::PYTHON_SHARED).
-pub const WASI_PYTHON_FILES: &[File] = python!["_handler_wasi.py", "_handler_library.py", "_handler_loop.py"];
+pub const WASI_PYTHON_FILES: &[File] =
+    python!["_handler_wasi.py", "_handler_system.py", "_handler_library.py", "_handler_loop.py"];
 
 /// What Python runs before its snapshot.
-pub const WASI_PYTHON_BOOT: &str = "__import__('_handler_wasi').boot()";
+pub const WASI_PYTHON_BOOT: &str = "__import__('_handler_system').install(); __import__('_handler_wasi').boot()";
 
 macro_rules! javascript {
     ($($name:literal),+) => {
@@ -36,6 +37,7 @@ pub const WASI_JS_BOOT: &str = javascript![
     "clone.js",
     "console.js",
     "crypto.js",
+    "date.js",
     "encoding.js",
     "events.js",
     "fs.js",
@@ -48,6 +50,7 @@ pub const WASI_JS_BOOT: &str = javascript![
     "path.js",
     "process.js",
     "resolve.js",
+    "sort.js",
     "unsupported.js",
     "url.js"
 ];

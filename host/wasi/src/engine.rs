@@ -93,7 +93,7 @@ fn pool() -> PoolingAllocationConfig {
         .max_unused_warm_slots(16);
     // Keeping pages only pays where the kernel can say which of them the guest changed.
     if PoolingAllocationConfig::is_pagemap_scan_available() {
-        pool.pagemap_scan(Enabled::Yes).linear_memory_keep_resident(8 << 20);
+        pool.pagemap_scan(Enabled::Yes).linear_memory_keep_resident(4 << 20);
     }
     pool
 }

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use crate::engine;
 
-/// While calls are starting: how soon they leave their callers' threads.
-const FAST_TICK: Duration = Duration::from_millis(1);
-const FAST_TICKS_AFTER_A_START: u32 = 50;
+/// While calls are starting: how soon they leave their callers' threads. A short Python call must fit into one.
+const FAST_TICK: Duration = Duration::from_millis(2);
+const FAST_TICKS_AFTER_A_START: u32 = 25;
 /// While only older calls run: how soon they notice that they were stopped.
 const SLOW_TICK: Duration = Duration::from_millis(10);
 

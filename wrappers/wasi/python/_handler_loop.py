@@ -30,6 +30,9 @@ class TimerLoop(asyncio.BaseEventLoop):
     async def _make_subprocess_transport(self, *arguments: object, **options: object) -> NoReturn:
         raise NotImplementedError("wasi does not support processes")
 
+    def add_signal_handler(self, *arguments: object, **options: object) -> NoReturn:
+        raise NotImplementedError("wasi does not support signals")
+
     async def getaddrinfo(self, *arguments: object, **options: object) -> NoReturn:
         raise NotImplementedError("wasi does not support the network")
 

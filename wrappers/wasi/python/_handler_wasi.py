@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import gc
 import io
-import locale
 import os
 import sys
 import time
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, NoReturn
 
 from _handler_call import Handler, exit_code, flush_files
@@ -34,7 +34,7 @@ _REHEARSAL = b"def handler(input, context):\n    return {'a': [x * 2 for x in in
 # The component's glue provides these.
 _exchange: Callable[[str, bytes], bytes] = vars(sys).pop("_exchange")
 _set_cwd: Callable[[bytes], None] = vars(sys).pop("_set_cwd")
-_libc_set_locale: Callable[[int, str | None], str] = vars(locale)["_setlocale"]
+_make_immortal: Callable[[object], bool] = vars(sys).pop("_immortalize")
 _library = Library(os.path.dirname(__file__))
 _always_loaded = frozenset(sys.modules)
 
@@ -65,15 +65,21 @@ def _exit(status: int) -> NoReturn:
     raise AssertionError("the host ends the call")
 
 
-def _set_locale(category: int, name: str | None = None) -> str:
-    """The C library accepts any name, and then formats as the C locale does."""
-    if name and name.partition(".")[0] not in ("C", "POSIX"):
-        raise locale.Error("unsupported locale setting")
-    return _libc_set_locale(category, name)
-
-
 def _call_host(request: bytes) -> bytes:
     return _exchange("call", request)
+
+
+def _stop_counting_references() -> None:
+    """Merely using an object writes to its count, and every page that a call writes to must be restored after it."""
+    pending = gc.get_objects()
+    while pending:
+        each = pending.pop()
+        if _make_immortal(each):
+            pending += gc.get_referents(each)
+            if type(each) is dict:
+                pending += each
+            elif type(each) is CodeType:
+                pending += (each.co_consts, each.co_names, each.co_name, each.co_qualname, each.co_filename)
 
 
 def boot() -> None:
@@ -83,9 +89,6 @@ def boot() -> None:
         log = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
         vars(sys).update({tag: log, f"__{tag}__": log})
     vars(os)["_exit"] = _exit
-    vars(locale)["_setlocale"] = _set_locale
-    # The emulated processor clock would count from the boot. The steady one starts with the call.
-    vars(time).update(process_time=time.monotonic, process_time_ns=time.monotonic_ns)
     for name in _PRELOADED.split():
         __import__(name)
     __import__("_handler_loop").install()
@@ -97,6 +100,8 @@ def boot() -> None:
     sys.modules["linecache"].clearcache()
     vars(sys)["_serve"] = serve
     gc.collect()
+    _stop_counting_references()
+    gc.collect()  # this empties the lists of free objects, which lie all over the heap
     gc.freeze()  # a collection would write to every object, and so copy every page of the snapshot
 
 

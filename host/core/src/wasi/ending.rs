@@ -7,6 +7,7 @@ use crate::{Error, ErrorKind, Language, LogStream, frame};
 
 pub(super) const CACHE_HINT: &str =
     "give --cache-dir a folder that only you can write to, or one that `handler warm` filled";
+const TRAP_HINT: &str = "a process has a deeper stack and more open files; use --runtime process";
 /// A trap is the guest's abort, so it gets the code of a process that aborted.
 const TRAPPED: i32 = 128 + 6;
 
@@ -14,8 +15,31 @@ const TRAPPED: i32 = 128 + 6;
 const NATIVE_MODULES: &str = "_bz2 _ctypes _curses _dbm _gdbm _hashlib _interpreters _lzma _multiprocessing \
     _posixshmem _posixsubprocess _ssl _zstd curses ensurepip fcntl grp mmap pwd readline \
     resource syslog termios tkinter turtle venv";
-const NATIVE_NAMES: &str = "chown execv fork getegid geteuid getgid getppid getuid kill mkfifo pipe popen \
-    posix_spawn system umask wait waitpid alarm setitimer SIGALRM tzset pbkdf2_hmac scrypt";
+/// The modules of which it has only a part.
+const PARTIAL_MODULES: &str = "hashlib os select shutil signal socket time";
+/// What other errors say when a thing is missing, and that thing.
+const SYMPTOMS: &[(&str, &str)] = &[
+    ("wasi does not support processes", "subprocesses"),
+    ("lacks multiprocessing.synchronize", "subprocesses"),
+    ("wasi does not support the network", "network"),
+    ("unknown url type: https", "network"),
+    ("wasi does not support native modules", "native modules"),
+    ("wasi does not support threads", "threads"),
+    ("can't start new thread", "threads"),
+    ("wasi does not support signals", "signals"),
+    ("unsupported locale setting", "locales"),
+    ("unsupported hash type", "OpenSSL"),
+    ("requires the (missing) ", "compression but zlib's"),
+    (" module is not available", "compression but zlib's"),
+    ("no such module: ", "SQLite extensions"),
+    ("No such file or directory: '/dev/", "devices"),
+    ("No such file or directory: '/proc/", "/proc"),
+    ("[Errno 58] Not supported", "such system call"),
+    ("too large to convert to C ssize_t", "sizes past 32 bits"),
+    ("too large to convert to C long", "sizes past 32 bits"),
+    ("into an index-sized integer", "sizes past 32 bits"),
+    ("<= sys.maxsize", "sizes past 32 bits"),
+];
 
 pub(super) fn unprepared_error(error: handler_wasi::Error) -> Error {
     match error {
@@ -51,8 +75,12 @@ pub(super) fn of(report: Report, interruption: Option<Error>, job: &Job) -> Endi
         Guest::Exited(code) => job.exited(code, &format!("exited with code {code}"), None),
         Guest::Trapped { cause, backtrace } => {
             let mut ending = job.exited(TRAPPED, &format!("trapped ({cause})"), None);
-            if let (Err(error), Language::Wasm) = (&mut ending.result, job.request.language) {
-                error.traceback = backtrace.map(|frames| frames[..frames.floor_char_boundary(16 << 10)].into());
+            match (&mut ending.result, job.request.language) {
+                (Err(error), Language::Wasm) => {
+                    error.traceback = backtrace.map(|frames| frames[..frames.floor_char_boundary(16 << 10)].into());
+                }
+                (Err(error), _) => error.hint = Some(TRAP_HINT.into()),
+                (Ok(_), _) => {}
             }
             ending
         }
@@ -85,26 +113,15 @@ fn explain(failure: &[u8], job: &Job) -> Error {
 }
 
 fn lacking_in_python(error: &Error) -> Option<String> {
-    let message = error.message.as_str();
-    let quoted = |start: &str| message.strip_prefix(start)?.split('\'').next();
     let listed = |list: &str, name: &str| list.split(' ').any(|entry| entry == name);
-    let lacking = match error.type_name.as_deref()? {
-        "ModuleNotFoundError" => {
-            let module = quoted("No module named '").filter(|module| listed(NATIVE_MODULES, module))?;
-            return Some(format!("`{}` module", module.trim_start_matches('_')));
+    // Python quotes the names in these messages.
+    match error.message.split('\'').collect::<Vec<_>>()[..] {
+        ["No module named ", module, ..] => {
+            listed(NATIVE_MODULES, module).then(|| format!("`{}` module", module.trim_start_matches('_')))
         }
-        "AttributeError" => {
-            let mut of_module = ["hashlib", "os", "signal", "time"].into_iter();
-            let name = of_module.find_map(|module| quoted(&format!("module '{module}' has no attribute '")))?;
-            return listed(NATIVE_NAMES, name).then(|| format!("`{name}`"));
+        ["module ", module, " has no attribute ", name, ..] | ["cannot import name ", name, " from ", module, ..] => {
+            (listed(PARTIAL_MODULES, module) && name.len() < 64).then(|| format!("`{module}.{name}`"))
         }
-        _ if message.contains("wasi does not support processes") => "subprocesses",
-        _ if message.contains("wasi does not support the network") => "network",
-        _ if message.contains("wasi does not support native modules") => "native modules",
-        "URLError" if message.contains("unknown url type: https") => "network",
-        "RuntimeError" if message.contains("can't start new thread") => "threads",
-        "Error" if message == "unsupported locale setting" => "locales",
-        _ => return None,
-    };
-    Some(lacking.into())
+        _ => SYMPTOMS.iter().find(|(symptom, _)| error.message.contains(symptom)).map(|(_, lacking)| (*lacking).into()),
+    }
 }

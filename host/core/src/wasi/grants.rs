@@ -12,13 +12,15 @@ use crate::granted::GrantedPath;
 use crate::job::Job;
 use crate::{Error, Language};
 
+const TMP: &str = "/tmp";
+
 /// The system files that ordinary code needs. They are all that an interpreter does not bring along.
 static SYSTEM: LazyLock<Vec<Mount>> = LazyLock::new(|| {
     let found = |(name, writable)| Some(mount(Path::new(name), &Path::new(name).canonicalize().ok()?, writable));
     [("/usr/share/zoneinfo", false), ("/dev/null", true)].into_iter().filter_map(found).collect()
 });
 
-pub(super) fn mount(name: &Path, real: &Path, writable: bool) -> Mount {
+fn mount(name: &Path, real: &Path, writable: bool) -> Mount {
     let name: PathBuf = name.components().collect();
     Mount { name: name.to_string_lossy().into_owned(), real: real.into(), writable }
 }
@@ -43,6 +45,17 @@ pub(super) fn mounts(job: &Job, settings: &Settings, scratch_root: Option<PathBu
         }
     }
     Ok(mounts)
+}
+
+/// Adds the scratch folders. As in a process, `/tmp` is the call's own, unless the host's was granted.
+pub(super) fn with_scratch(mut mounts: Vec<Mount>, scratch: Option<&Scratch>) -> Vec<Mount> {
+    if let Some([work, home, temp]) = scratch.map(Scratch::folders) {
+        if mounts.iter().all(|mount| mount.name != TMP) {
+            mounts.push(mount(Path::new(TMP), &temp, true));
+        }
+        mounts.extend([work, home, temp].map(|folder| mount(&folder, &folder, true)));
+    }
+    mounts
 }
 
 /// WASI gives a folder whole or not at all, so it cannot hide a private path within a grant.

@@ -173,8 +173,7 @@ impl Embedder for Outside {
 
     fn mounts(&self) -> io::Result<Vec<Mount>> {
         // A temp folder that cannot be written to is as good as none.
-        let scratch =
-            self.scratch.iter().filter(|scratch| scratch.make().is_ok()).flat_map(|scratch| scratch.folders());
-        Ok(self.mounts.iter().cloned().chain(scratch.map(|folder| grants::mount(&folder, &folder, true))).collect())
+        let scratch = self.scratch.as_deref().filter(|scratch| scratch.make().is_ok());
+        Ok(grants::with_scratch(self.mounts.clone(), scratch))
     }
 }

@@ -30,7 +30,7 @@ static STANDARD_LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pytho
 const GLUE: &str = include_str!("glue.wat");
 const GLUE_WORLD: &str = include_str!("glue.wit");
 /// Raise it when a change to this file or to the linker changes the engine.
-const RECIPE: &str = "1";
+const RECIPE: &str = "2";
 const C_STACK: u32 = 4 << 20;
 /// The boot's name for its folder. It copies the library into the snapshot, so calls need no such folder.
 const HOME: &str = "/python";

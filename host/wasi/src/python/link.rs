@@ -19,6 +19,8 @@ use super::library::Library;
 
 /// The function that relocates and constructs every library. The first library imports it, and calls it once.
 const INITIALIZE: &str = "__initialize_libraries";
+/// With this before its name, the first library imports a function that it replaces for the others.
+const REAL: &str = "__real_";
 const STACK_POINTER: u32 = 0;
 const PAGE: u32 = 64 << 10;
 
@@ -101,8 +103,9 @@ fn add_variable(globals: &mut GlobalSection, value: u32) -> u32 {
 
 impl<'a> Linker<'a> {
     fn exporter(&self, name: &str, kind: ExternalKind) -> Result<(&Library<'a>, Place, u32)> {
-        let mut found =
-            self.libraries.iter().filter_map(|(library, at)| Some((library, *at, library.export(name, kind)?)));
+        let (name, hidden) = name.strip_prefix(REAL).map_or((name, 0), |name| (name, 1));
+        let libraries = self.libraries.iter().skip(hidden);
+        let mut found = libraries.filter_map(|(library, at)| Some((library, *at, library.export(name, kind)?)));
         found.next().ok_or_else(|| format_err!("no library defines {name}"))
     }
 
