@@ -80,6 +80,13 @@ def test_a_grant_through_a_link_has_both_names(handler, language):
         assert on_path(handler, language, READ, path, "--read", "alias")["output"] == "old"
 
 
+def test_a_named_pipe_cannot_hold_a_guest(handler):
+    pipe = handler.mkdir("data") / "pipe"
+    os.mkfifo(pipe)
+    assert "--runtime process" in on_path(handler, "python", READ, pipe, "--read", "data")["error"]["hint"]
+    assert on_path(handler, "node", READ, pipe, "--read", "data")["output"] == ""
+
+
 def test_a_grant_that_holds_the_hosts_own_files_is_refused(handler):
     handler.user_settings("")
     for folder in (handler.home, handler.tmp, handler.env["XDG_CACHE_HOME"], "/", "/proc/self"):

@@ -2,10 +2,10 @@
 
 use wasmtime::component::{Linker, Resource};
 use wasmtime::{Engine, Result, StoreContextMut};
-use wasmtime_wasi::filesystem::{Descriptor, Dir, File, WasiFilesystemView};
+use wasmtime_wasi::filesystem::{Descriptor, Dir, File, WasiFilesystemCtxView, WasiFilesystemView};
 use wasmtime_wasi::p2::FsResult;
 use wasmtime_wasi::p2::bindings::filesystem::types::{
-    DescriptorFlags, ErrorCode, HostDescriptor, OpenFlags, PathFlags,
+    DescriptorFlags, DescriptorType, ErrorCode, HostDescriptor, OpenFlags, PathFlags,
 };
 use wasmtime_wasi::{FsPerms, OpenMode, WasiCtxBuilder, WasiView};
 
@@ -56,7 +56,7 @@ pub(crate) fn linker(engine: &Engine, with_working_dir: bool) -> Result<Linker<S
                         Ok(file) => Ok(files.table.push(Descriptor::File(file))?),
                         Err(error) => Err(error),
                     },
-                    _ => files.open_at(at, how, path, open, access).await,
+                    _ => open_unless_pipe(&mut files, at, how, path, open, access).await,
                 })
             })
         },
@@ -77,6 +77,23 @@ pub(crate) fn linker(engine: &Engine, with_working_dir: bool) -> Result<Linker<S
     also_on_a_granted_file!("[method]descriptor.stat-at", stat_at, stat)?;
     also_on_a_granted_file!("[method]descriptor.metadata-hash-at", metadata_hash_at, metadata_hash)?;
     Ok(linker)
+}
+
+/// Opening a named pipe blocks the guest's thread, beyond the reach of its deadline.
+async fn open_unless_pipe(
+    files: &mut WasiFilesystemCtxView<'_>,
+    at: Handle,
+    how: PathFlags,
+    path: String,
+    open: OpenFlags,
+    access: DescriptorFlags,
+) -> FsResult<Handle> {
+    let found = files.stat_at(Resource::new_borrow(at.rep()), how, path.clone()).await;
+    // wasmtime reports a pipe's type as unknown.
+    if found.is_ok_and(|found| matches!(found.type_, DescriptorType::Fifo | DescriptorType::Unknown)) {
+        return Err(ErrorCode::Unsupported.into());
+    }
+    files.open_at(at, how, path, open, access).await
 }
 
 /// Tells the errors that the guest gets from those that end it.
