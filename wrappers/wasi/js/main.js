@@ -10,7 +10,7 @@ const { inspect } = require("./inspect.js");
 const { now, rejections, turn } = require("./loop.js");
 const { createEngine, exportsOf, load, resolve } = require("./modules.js");
 const { path } = require("./path.js");
-const { prepareExit, process } = require("./process.js");
+const { prepareExit, process, setWorkingDir } = require("./process.js");
 const { hintFor } = require("./unsupported.js");
 
 /** @typedef {import("../../node/call.js").Ending} Ending */
@@ -45,8 +45,8 @@ const finish = ({ tag, payload }) => void natives.exchange(tag, payload);
 /** How the call under way reacts to its event loop. @type {{failed(error: unknown): void, settled(): void, drained(): void}} */
 let call;
 
-/** @param {WasiHandler} handler @param {import("../../node/call.js").Settings} settings */
-function runCall(handler, settings) {
+/** @param {WasiHandler} handler @param {string} input @param {import("../../node/call.js").Settings} settings */
+function runCall(handler, input, settings) {
   /** @type {Ending | undefined} */
   let ending;
   call = {
@@ -56,7 +56,7 @@ function runCall(handler, settings) {
     drained: () => finish(handler.stalled()),
   };
   (async () => {
-    ending = await handler.call(natives.exchange("input", ""), settings);
+    ending = await handler.call(input, settings);
   })();
 }
 
@@ -108,17 +108,13 @@ const watcher = {
 
 /** @type {Record<string, (...values: any[]) => unknown>} */
 const operations = {
-  start() {
-    const settings = JSON.parse(natives.exchange("run", ""));
+  start(run, workingDir, source, input) {
+    const settings = JSON.parse(run);
+    setWorkingDir(workingDir || "/");
     Object.assign(process.env, settings.env);
-    const handler = new WasiHandler(
-      natives.exchange("source", ""),
-      settings.filename,
-      createEngine(settings),
-      platform,
-    );
+    const handler = new WasiHandler(source, settings.filename, createEngine(settings), platform);
     if (settings.script) runScript(handler);
-    else runCall(handler, settings);
+    else runCall(handler, input, settings);
   },
   turn: () => turn(watcher),
   uncaught: watcher.uncaught,

@@ -8,8 +8,7 @@ const { nextTick, now } = require("./loop.js");
 const { lacking, unsupported } = require("./unsupported.js");
 
 let exiting = false;
-/** @type {string | undefined} */
-let workingDir;
+let workingDir = "/";
 
 /** @param {"stdout" | "stderr"} name @param {number} fd */
 function createStream(name, fd) {
@@ -67,10 +66,7 @@ const process = Object.assign(new EventEmitter(), {
   nextTick,
   hrtime,
   uptime: () => now() / 1000,
-  cwd() {
-    workingDir ??= natives.exchange("cwd", "") || "/";
-    return workingDir;
-  },
+  cwd: () => workingDir,
   exit: (/** @type {unknown} */ code) => natives.exchange("exit", `${prepareExit(code)}`),
   emitWarning: (/** @type {any} */ warning) => log("stderr", `Warning: ${warning?.message ?? warning}\n`),
   [Symbol.toStringTag]: "process",

@@ -9,12 +9,13 @@ mod natives;
 mod url;
 mod vm;
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use assemble::{assemble, inputs};
 use vm::{Value, Vm};
-use wasmtime::{AsContextMut, Instance, InstancePre, Module, Result};
+use wasmtime::{AsContextMut, Instance, InstancePre, Memory, Module, Result};
 use wasmtime_wasi::WasiCtxBuilder;
 
 use crate::state::{Remains, State};
@@ -24,6 +25,10 @@ use crate::{Call, Ending};
 #[derive(Default)]
 pub(crate) struct Session {
     instance: Option<Instance>,
+    memory: Option<Memory>,
+    /// The exports that have been called so far, by name.
+    functions: Vec<(&'static str, Box<dyn Any + Send + Sync>)>,
+    out_words: Option<u32>,
     dispatch: Option<Value>,
     /// When the call began. Unset while booting, so that the snapshot's steady clock reads zero.
     started: Option<Instant>,
@@ -46,7 +51,14 @@ impl JavaScript {
         store.data_mut().javascript =
             Session { instance: Some(instance), started: Some(Instant::now()), ..Session::default() };
         let mut vm = Vm::new(store.as_context_mut())?;
-        vm.notify("start", &[]).await?;
+        // Handing these over takes a third of the calls into the guest that asking for them would.
+        let mut frames = Vec::new();
+        for tag in ["run", "cwd", "source", "input"] {
+            let frame = vm.state().exchange(tag, Vec::new()).await?;
+            let text = vm.new_string(&frame).await?;
+            frames.push(vm.expect(text).await?);
+        }
+        vm.notify("start", &frames).await?;
         loop {
             vm.run_promise_jobs().await?;
             let turn = vm.dispatch("turn", &[]).await?;

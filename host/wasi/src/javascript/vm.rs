@@ -1,11 +1,12 @@
 //! The part of quickjs-wasi's interface that the host uses. Every pointer from the guest is checked.
 
-use wasmtime::{Instance, Memory, Result, StoreContextMut, WasmParams, WasmResults, bail, format_err};
+use wasmtime::{Instance, Memory, Result, StoreContextMut, TypedFunc, WasmParams, WasmResults, bail, format_err};
 
 use crate::state::State;
 
 /// The global that holds the boot script's `dispatch`.
 const DISPATCH: &str = "__handlerDispatch";
+const ROOM_FOR_A_SHORT_CALL: u32 = 256 << 10;
 
 /// A handle to a JavaScript value. Whoever is given one frees it, except for a native's arguments.
 #[derive(Clone, Copy)]
@@ -23,7 +24,9 @@ pub(super) struct Vm<'a> {
 impl<'a> Vm<'a> {
     pub(super) fn new(mut store: StoreContextMut<'a, State>) -> Result<Self> {
         let instance = store.data().javascript.instance.ok_or_else(|| format_err!("QuickJS has not started"))?;
-        let memory = instance.get_memory(&mut store, "memory").ok_or_else(|| format_err!("QuickJS has no memory"))?;
+        let memory = store.data().javascript.memory.or_else(|| instance.get_memory(&mut store, "memory"));
+        let memory = memory.ok_or_else(|| format_err!("QuickJS has no memory"))?;
+        store.data_mut().javascript.memory = Some(memory);
         Ok(Self { store, instance, memory })
     }
 
@@ -31,8 +34,46 @@ impl<'a> Vm<'a> {
         self.store.data_mut()
     }
 
-    pub(super) async fn call<P: WasmParams + Sync, R: WasmResults + Sync>(&mut self, name: &str, with: P) -> Result<R> {
-        self.instance.get_typed_func(&mut self.store, name)?.call_async(&mut self.store, with).await
+    pub(super) async fn call<P, R>(&mut self, name: &'static str, with: P) -> Result<R>
+    where
+        P: WasmParams + Sync + 'static,
+        R: WasmResults + Sync + 'static,
+    {
+        self.function::<P, R>(name)?.call_async(&mut self.store, with).await
+    }
+
+    /// Finding an export and checking its type costs more than most of them take to run.
+    fn function<P, R>(&mut self, name: &'static str) -> Result<TypedFunc<P, R>>
+    where
+        P: WasmParams + 'static,
+        R: WasmResults + 'static,
+    {
+        let mut known = self.store.data().javascript.functions.iter().filter(|(known, _)| *known == name);
+        if let Some(function) = known.find_map(|(_, function)| function.downcast_ref::<TypedFunc<P, R>>()) {
+            return Ok(function.clone());
+        }
+        let function = self.instance.get_typed_func::<P, R>(&mut self.store, name)?;
+        self.state().javascript.functions.push((name, Box::new(function.clone())));
+        Ok(function)
+    }
+
+    /// Left open, the gaps in the heap would spread a call's allocations over many pages, each to be restored after it.
+    pub(super) async fn fill_heap_gaps(&mut self) -> Result<()> {
+        let pages = self.memory.size(&self.store);
+        while self.memory.size(&self.store) == pages {
+            self.call::<_, u32>("wasm_malloc", 1_u32).await?;
+        }
+        let room: u32 = self.call("wasm_malloc", ROOM_FOR_A_SHORT_CALL).await?;
+        self.deallocate(room).await
+    }
+
+    /// Four words for a function to answer through.
+    async fn out_words(&mut self) -> Result<u32> {
+        if let Some(address) = self.state().javascript.out_words {
+            return Ok(address);
+        }
+        let address = self.allocate(&[0; 16]).await?;
+        Ok(*self.state().javascript.out_words.insert(address))
     }
 
     pub(super) fn read(&self, address: u32, len: u32) -> Result<&[u8]> {
@@ -91,7 +132,7 @@ impl<'a> Vm<'a> {
         bail!("the JavaScript wrapper failed: {message}\n{stack}")
     }
 
-    async fn construct(&mut self, constructor: &str, bytes: &[u8]) -> Result<Completion> {
+    async fn construct(&mut self, constructor: &'static str, bytes: &[u8]) -> Result<Completion> {
         let address = self.allocate(bytes).await?;
         let handle = self.call(constructor, (address, bytes.len() as u32)).await?;
         self.deallocate(address).await?;
@@ -116,14 +157,13 @@ impl<'a> Vm<'a> {
 
     /// The value's text as UTF-8, in which half of a surrogate pair is encoded as if it were a character.
     pub(super) async fn text(&mut self, value: Value) -> Result<Vec<u8>> {
-        let len = self.allocate(&[0; 4]).await?;
+        let len = self.out_words().await?;
         let address: u32 = self.call("qjs_get_string_len", (value.0, len)).await?;
         if address == 0 {
             bail!("a value has no text");
         }
         let text = self.read(address, self.read_words(len, 1)?[0])?.to_vec();
-        self.call::<_, ()>("qjs_free_cstring", address).await?;
-        self.deallocate(len).await.map(|()| text)
+        self.call("qjs_free_cstring", address).await.map(|()| text)
     }
 
     pub(super) async fn string(&mut self, value: Value) -> Result<String> {
@@ -132,15 +172,14 @@ impl<'a> Vm<'a> {
 
     /// The contents of a typed array.
     pub(super) async fn bytes(&mut self, value: Value) -> Result<Vec<u8>> {
-        let out = self.allocate(&[0; 16]).await?;
+        let out = self.out_words().await?;
         let buffer = self.call("qjs_get_typed_array_buffer", (value.0, out, out + 4, out + 8)).await?;
         let buffer = self.complete(buffer).await?;
         let buffer = self.expect(buffer).await?;
         let start: u32 = self.call("qjs_get_array_buffer", (buffer.0, out + 12)).await?;
         let view = self.read_words(out, 2)?;
         let bytes = self.read(start.saturating_add(view[0]), view[1])?.to_vec();
-        self.free(buffer).await?;
-        self.deallocate(out).await.map(|()| bytes)
+        self.free(buffer).await.map(|()| bytes)
     }
 
     async fn property(&mut self, object: Value, name: &str) -> Result<Value> {
@@ -187,7 +226,7 @@ impl<'a> Vm<'a> {
     }
 
     pub(super) async fn run_promise_jobs(&mut self) -> Result<()> {
-        let run_one = self.instance.get_typed_func::<(), i32>(&mut self.store, "qjs_execute_pending_job")?;
+        let run_one = self.function::<(), i32>("qjs_execute_pending_job")?;
         loop {
             match run_one.call_async(&mut self.store, ()).await? {
                 0 => return Ok(()),
