@@ -287,3 +287,35 @@ def test_pools_work_in_a_forked_python(handler, sandbox):
     )
     lines = map_lines(handler, Language("python-recent"), source, ['"fork"', '"spawn"', "null"], "--sandbox", sandbox)
     assert lines == ["[8]"] * 3
+
+
+SHARING = """
+import multiprocessing
+from multiprocessing import shared_memory
+def work(name, table, queue):
+    segment = shared_memory.SharedMemory(name)
+    segment.buf[0] += 1
+    table["long"] = "x" * 200_000
+    queue.put("sent")
+def handler(method):
+    context = multiprocessing.get_context(method)
+    segment = shared_memory.SharedMemory(create=True, size=8)
+    segment.buf[0] = 41
+    with context.Manager() as manager:
+        table, queue = manager.dict(), manager.Queue()
+        worker = context.Process(target=work, args=[segment.name, table, queue])
+        worker.start()
+        seen = [queue.get(timeout=50), len(table["long"]), segment.buf[0]]
+        worker.join()
+    segment.unlink()
+    return seen
+"""
+
+
+@pytest.mark.parametrize(("sandbox", "abi"), [("landlock", 1), ("landlock", None), ("auto", 1)])
+def test_managers_and_shared_memory_need_no_socket_or_dev_shm(handler, python, sandbox, abi):
+    flags = ["--sandbox", sandbox, "--python", python, "--read", handler.cwd, "--lines"]
+    done = handler(
+        "run", "--lang", "py", "-e", SHARING, *flags, input='"spawn"\nnull\n', env={"HANDLER_LANDLOCK_ABI": abi}
+    )
+    assert (done.stdout.split(), done.stderr) == (['["sent",200000,42]'] * 2, "")

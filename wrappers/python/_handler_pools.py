@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 _OWN_CODE = sys._getframe().f_code
 _SEMAPHORE_BYTES = 256
+# A socket's path has at most 107 bytes, of which `multiprocessing` takes 32.
+_LONGEST_SOCKET_FOLDER = 75
+_TICKET_BYTES = 16
 _WORKER_START = """
 import marshal, sys
 sys.path[:] = path
@@ -45,8 +48,11 @@ def adapt(source: bytes, filename: str, name: str) -> None:
         return {**data, "source": _WorkerStart(source, filename, name)}
 
     spawn.get_preparation_data = get_preparation_data  # type: ignore[assignment]
-    _replace_semaphores_if_refused()
-    _avoid_fork_server_if_refused()
+    if _is_shared_memory_refused():
+        _replace_semaphores()
+        _replace_shared_memory()
+    if _are_sockets_refused():
+        _replace_sockets()
 
 
 def start_worker(source: bytes, filename: str, name: str) -> None:
@@ -62,33 +68,122 @@ def start_worker(source: bytes, filename: str, name: str) -> None:
     exec(compile(source.decode(), filename, "exec", dont_inherit=True), vars(module))
 
 
-def _avoid_fork_server_if_refused() -> None:
-    if sys.version_info >= (3, 14):  # the default there is a server on a Unix socket
-        import multiprocessing
-        import socket
+def _are_sockets_refused() -> bool:
+    import socket
 
-        try:
-            socket.socket(socket.AF_UNIX).close()
-        except OSError:
-            default: Any = multiprocessing.context._default_context
-            default._default_context = multiprocessing.get_context("fork")
-
-
-def _replace_semaphores_if_refused() -> None:
-    """Named semaphores live in /dev/shm, which is shared with the host's programs and so may be out of reach."""
     try:
-        native: Any = __import__("_multiprocessing")
-        native.SemLock(1, 1, 1, f"/handler-{os.urandom(8).hex()}", True)
-    except (ImportError, AttributeError):
-        return
+        socket.socket(socket.AF_UNIX).close()
     except OSError:
-        try:
-            native.SemLock = _mapped_semaphore_type(native.SemLock)
-        except ImportError:
-            return  # without ctypes, making a lock reports the refusal itself
-        from multiprocessing import heap
+        return True
+    return len(os.environb.get(b"TMPDIR", b"")) > _LONGEST_SOCKET_FOLDER
 
-        heap.Arena._dir_candidates = []  # type: ignore[attr-defined]
+
+def _replace_sockets() -> None:
+    """Connect a `Manager` and its clients by pairs of named pipes."""
+    import multiprocessing
+    import select
+    from multiprocessing.util import Finalize
+
+    connection: Any = __import__("multiprocessing.connection").connection
+    socket_listener, socket_client = connection.SocketListener, connection.SocketClient
+
+    def open_pipe(path: str, mode: int) -> int:
+        descriptor = os.open(path, mode | os.O_NONBLOCK)  # never waits for the other end
+        os.set_blocking(descriptor, True)
+        return descriptor
+
+    class PipePair(connection.Connection):  # type: ignore[misc]
+        def __init__(self, reader: int, writer: int) -> None:
+            super().__init__(reader)
+            self._writer = connection.Connection(writer, readable=False)
+            self._send_bytes = self._writer._send_bytes
+
+        def _close(self) -> None:
+            self._writer.close()
+            super()._close()
+
+    class PipeListener:
+        """Each client writes to the pipe at `address` a ticket, which names the two pipes that it has made."""
+
+        _last_accepted = None
+
+        def __init__(self, address: str) -> None:
+            os.mkfifo(address, 0o600)
+            self._address, self._door = address, open(address, "r+b", buffering=0)  # noqa: SIM115 (see `close`)
+            self._unlink = Finalize(self, os.unlink, (address,), exitpriority=0)
+
+        def accept(self) -> PipePair:
+            stem = f"{self._address}-{self._door.read(_TICKET_BYTES).hex()}"
+            writer = open_pipe(f"{stem}-down", os.O_WRONLY)
+            pair = PipePair(open_pipe(f"{stem}-up", os.O_RDONLY), writer)
+            os.write(writer, b"!")
+            return pair
+
+        def close(self) -> None:
+            self._door.close()
+            self._unlink()
+
+    def listen(address: Any, family: str, backlog: int = 1) -> Any:
+        return PipeListener(address) if family == "AF_UNIX" else socket_listener(address, family, backlog)
+
+    def connect(address: Any) -> Any:
+        if not isinstance(address, str):
+            return socket_client(address)
+        ticket = os.urandom(_TICKET_BYTES)
+        up, down = (f"{address}-{ticket.hex()}-{way}" for way in ("up", "down"))
+        with open(open_pipe(address, os.O_WRONLY), "wb", buffering=0) as door:
+            os.mkfifo(up, 0o600)
+            os.mkfifo(down, 0o600)
+            with open(up, "r+b", buffering=0):  # stands in for the listener until that has opened its end
+                pair = PipePair(open_pipe(down, os.O_RDONLY), open_pipe(up, os.O_WRONLY))
+                door.write(ticket)
+                waiting = select.poll()
+                waiting.register(pair, select.POLLIN)
+                waiting.register(door, 0)  # wakes if the listener has gone
+                accepted = pair.fileno() in dict(waiting.poll()) and os.read(pair.fileno(), 1)
+        os.unlink(up)
+        os.unlink(down)
+        if not accepted:
+            raise ConnectionRefusedError(f"nothing listens at {address}")
+        return pair
+
+    connection.SocketListener, connection.SocketClient = listen, connect
+    if sys.version_info >= (3, 14):  # the default there is a server on a Unix socket
+        default: Any = multiprocessing.context._default_context
+        default._default_context = multiprocessing.get_context("fork")
+
+
+def _is_shared_memory_refused() -> bool:
+    """Named semaphores and segments live in /dev/shm, which the host's programs share, so it may be out of reach."""
+    try:
+        __import__("_multiprocessing").SemLock(1, 1, 1, f"/handler-{os.urandom(8).hex()}", True)
+    except (ImportError, AttributeError):
+        return False
+    except OSError:
+        return True
+    return False
+
+
+def _replace_shared_memory() -> None:
+    """Keep the segments in the call's temporary folder."""
+    from multiprocessing import heap
+
+    heap.Arena._dir_candidates = []  # type: ignore[attr-defined]
+    try:
+        native: Any = __import__("_posixshmem")
+    except ImportError:
+        return
+    stem = os.path.join(__import__("tempfile").gettempdir(), "segment-")
+    native.shm_open = lambda name, flags, mode=0o777: os.open(stem + name.lstrip("/"), flags, mode)
+    native.shm_unlink = lambda name: os.unlink(stem + name.lstrip("/"))
+
+
+def _replace_semaphores() -> None:
+    native: Any = __import__("_multiprocessing")
+    try:
+        native.SemLock = _mapped_semaphore_type(native.SemLock)
+    except ImportError:
+        return  # without ctypes, making a lock reports the refusal itself
 
 
 def _mapped_semaphore_type(native: Any) -> type:
