@@ -14,11 +14,17 @@ if (Number.parseInt(process.versions.node, 10) < OLDEST) {
 }
 const folder = path.dirname(process.execPath);
 const installation = path.basename(folder) === "bin" ? PREFIX_PARTS.map((part) => path.join(folder, "..", part)) : [];
-const libraries = fs.readFileSync("/proc/self/maps", "utf8").match(/\/.*\.so[.\d]*$/gm) || [];
-const readable = new Set([...installation, ...libraries.map((library) => path.dirname(library))]);
+const loaded = fs.readFileSync("/proc/self/maps", "utf8").match(/\/.*\.so[.\d]*$/gm) || [];
+const libraries = [...new Set(loaded.map((library) => path.dirname(library)))];
+// Node does not start if it is refused the settings of a shared OpenSSL, whose folder only that library knows.
+const crypto = loaded.find((library) => path.basename(library).startsWith("libcrypto."));
+const openssl = crypto && /OPENSSLDIR: "(\/[^"\0]+)"/.exec(fs.readFileSync(crypto, "latin1"));
+const settings = openssl ? ["openssl.cnf", "cert.pem", "certs"].map((name) => path.join(openssl[1], name)) : [];
+const readable = new Set([...installation, ...libraries, ...settings]);
 const facts = {
   program: process.execPath,
   version: `Node ${process.versions.node}`,
+  libraries,
   readable: [...readable].filter((entry) => fs.existsSync(entry)),
 };
 console.log(`\nhandler-probe ${JSON.stringify(facts)}`);

@@ -29,6 +29,11 @@ def library_folders() -> set[str]:
     return {os.path.dirname(path) for path in paths if path.startswith("/") and ".so" in os.path.basename(path)}
 
 
+def certificates() -> set[str]:
+    """Where OpenSSL looks for them, which may be outside both the installation and the system's folders."""
+    return set(sys.modules["_ssl"].get_default_verify_paths()[1::2]) if "_ssl" in sys.modules else set()
+
+
 def compile_module(name: str, source: str) -> bytes:
     code = compile(source, name, "exec", dont_inherit=True, optimize=2)
     return importlib.util.MAGIC_NUMBER + bytes(12) + marshal.dumps(code)
@@ -36,14 +41,16 @@ def compile_module(name: str, source: str) -> bytes:
 
 def main() -> None:
     modules = {name + "c": compile_module(name, source) for name, source in json.load(sys.stdin).items()}
+    libraries = library_folders()
     prefixes = {sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix}
-    readable = {os.path.join(prefix, part) for prefix in prefixes for part in PREFIX_PARTS} | library_folders()
+    readable = {os.path.join(prefix, part) for prefix in prefixes for part in PREFIX_PARTS} | libraries | certificates()
     search_path = [path for path in sys.path if os.path.isabs(path)]
     customizer = getattr(sys.modules.get("sitecustomize"), "__file__", None)
     user_site = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
     facts = {
         "program": sys.executable,
         "version": "Python " + sys.version.split()[0],
+        "libraries": sorted(libraries),
         "abi": importlib.machinery.EXTENSION_SUFFIXES[0],
         "readable": sorted(filter(os.path.exists, readable | {*search_path, customizer or sys.executable})),
         # A new .pth file changes its folder, and with it what the interpreter reads.

@@ -38,6 +38,7 @@ impl ProcessRuntime {
         policy: &Policy,
         can_call: bool,
     ) -> Result<String, Error> {
+        self.expect_writes(policy);
         let interpreter = self.interpreter(language).await?;
         let found = format!("{} at {}", interpreter.version, interpreter.program.display());
         if can_call {

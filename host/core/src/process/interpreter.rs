@@ -12,15 +12,16 @@ use std::sync::{Arc, Mutex};
 
 use handler_wrappers::{NODE_FILES, NODE_PROBE, PYTHON_FILES, PYTHON_PROBE};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::{Pid, PidfdFlags, Signal};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use super::planted::{Trusted, look_past};
+use super::planted::{Trusted, Writable};
 use crate::builder::Settings;
 use crate::{Error, Language, lock};
 
 const MARK: &[u8] = b"\nhandler-probe ";
+const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 const PROBE_SECONDS: i64 = 20;
 /// Parses on every Python, so that an old one is named as such.
 const PYTHON_GUARD: &str = "import sys\nif sys.version_info < (3, 9): \
@@ -44,7 +45,9 @@ pub(crate) struct Interpreter {
     pub(crate) abi: String,
     /// What it reads to run: its library, its packages and the shared libraries that it loads.
     pub(crate) readable: Vec<PathBuf>,
-    /// What it needs set to find its packages.
+    /// The folders of those shared libraries.
+    libraries: Vec<PathBuf>,
+    /// What it needs set to find its libraries and packages.
     #[serde(default)]
     pub(crate) env: BTreeMap<String, String>,
     /// Whether it can be a warm parent.
@@ -66,31 +69,35 @@ pub(crate) struct Interpreter {
 pub(crate) struct Interpreters {
     python: Mutex<Option<Arc<Interpreter>>>,
     node: Mutex<Option<Arc<Interpreter>>>,
+    pub(super) writable: Writable,
 }
 
 impl Interpreters {
     /// The interpreter of Python or Node. It blocks, and runs the probe if nothing that is remembered still holds.
     pub(crate) fn get(&self, language: Language, settings: &Settings) -> Result<Arc<Interpreter>, Error> {
-        let Trusted { program: launcher, venv } = look_past(find(language, settings)?, language, &settings.policy)?;
+        self.writable.add_policy(&settings.policy, settings);
+        let Trusted { program: launcher, venv } = self.writable.look_past(find(language, settings)?, language)?;
         let mut known = lock(if language == Language::Python { &self.python } else { &self.node });
         if let Some(known) = known.as_ref().filter(|known| known.stamp == stamp(&launcher, known)) {
             return Ok(known.clone());
         }
-        let cached =
-            settings.places.cache.as_ref().map(|cache| cache.join("interpreters").join(key(language, &launcher)));
-        let from_cache = || {
-            let bytes = fs::read(cached.as_ref()?).ok()?;
+        let cached = |chooses| {
+            Some(settings.places.cache.as_ref()?.join("interpreters").join(key(language, &launcher, chooses)))
+        };
+        let from_cache = |chooses| {
+            let bytes = fs::read(cached(chooses)?).ok()?;
             parse(&bytes, language, &launcher).filter(|found| bytes.starts_with(found.stamp.as_bytes()))
         };
-        let mut interpreter = match from_cache() {
+        let mut interpreter = match from_cache(false).or_else(|| from_cache(true)) {
             Some(interpreter) => interpreter,
             None => {
-                let report =
-                    probe(language, &launcher).map_err(|why| unusable(language, &launcher, &why.to_string()))?;
+                let report = probe(language, &launcher, self.writable.safe_path())
+                    .map_err(|why| unusable(language, &launcher, &why.to_string()))?;
                 let found = parse(&report, language, &launcher);
                 let found = found.ok_or_else(|| unusable(language, &launcher, "it did not describe itself"))?;
+                let chooses = !is_same_program(&launcher, &found.program);
                 // The cache only saves time, so a read-only one is no failure.
-                let _ = cached.map(|path| store(&path, &[found.stamp.as_bytes(), &report].concat()));
+                let _ = cached(chooses).map(|path| store(&path, &[found.stamp.as_bytes(), &report].concat()));
                 found
             }
         };
@@ -129,7 +136,7 @@ pub(crate) fn on_path(name: impl AsRef<Path>) -> Option<PathBuf> {
     std::env::split_paths(&path).filter(|folder| folder.is_absolute()).map(|folder| folder.join(&name)).find(is_program)
 }
 
-fn find(language: Language, settings: &Settings) -> Result<PathBuf, Error> {
+pub(super) fn find(language: Language, settings: &Settings) -> Result<PathBuf, Error> {
     let missing =
         |name: &dyn std::fmt::Display| with_fix(Error::unavailable(format!("there is no {name} on PATH")), language);
     match if language == Language::Python { &settings.python } else { &settings.node } {
@@ -141,13 +148,22 @@ fn find(language: Language, settings: &Settings) -> Result<PathBuf, Error> {
     }
 }
 
-/// Names the cache entry by all that goes into a probe.
-fn key(language: Language, launcher: &Path) -> String {
+/// A launcher may be a script that claims to be the interpreter, as `exec -a` lets it.
+fn is_same_program(launcher: &Path, program: &Path) -> bool {
+    let mut magic = [0; 4];
+    let is_native =
+        File::open(launcher).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == *b"\x7fELF";
+    is_native && launcher.canonicalize().ok() == program.canonicalize().ok()
+}
+
+/// Names the cache entry by all that goes into a probe. That is less for a launcher that `chooses` no other program.
+fn key(language: Language, launcher: &Path, chooses: bool) -> String {
     let mut hash = Sha256::new();
     let is_chooser =
         |name: &OsString| LAUNCHER_VARIABLES.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()));
-    let variables: BTreeMap<_, _> = std::env::vars_os().filter(|(name, _)| is_chooser(name)).collect();
-    hash.update(format!("{launcher:?} {variables:?}"));
+    let variables: BTreeMap<_, _> = std::env::vars_os().filter(|(name, _)| chooses && is_chooser(name)).collect();
+    let user_packages = std::env::home_dir().map(|home| home.join(".local/lib")).filter(|folder| folder.exists());
+    hash.update(format!("{launcher:?} {chooses} {variables:?} {user_packages:?} {:?}", std::env::var_os(LIBRARY_PATH)));
     let (probe, compiled) =
         if language == Language::Python { (PYTHON_PROBE, PYTHON_FILES) } else { (NODE_PROBE, &[][..]) };
     compiled.iter().chain([&probe]).for_each(|file| hash.update(file.text));
@@ -182,6 +198,14 @@ fn parse(report: &[u8], language: Language, launcher: &Path) -> Option<Interpret
     if language == Language::Node {
         interpreter.wrapper = NODE_FILES.iter().map(|file| (file.name.into(), file.text.into())).collect();
     }
+    // Only the folders that the interpreter loads from, since a call gets none of the host's variables.
+    let is_used = |folder: &&str| fs::canonicalize(folder).is_ok_and(|real| interpreter.libraries.contains(&real));
+    let given = std::env::var(LIBRARY_PATH).unwrap_or_default();
+    let used: Vec<_> = given.split(':').filter(|folder| folder.starts_with('/')).filter(is_used).collect();
+    if !used.is_empty() {
+        interpreter.readable.extend(used.iter().map(PathBuf::from));
+        interpreter.env.insert(LIBRARY_PATH.into(), used.join(":"));
+    }
     interpreter.readable.push(interpreter.program.clone());
     interpreter.stamp = stamp(launcher, &interpreter);
     interpreter.program.is_absolute().then_some(interpreter)
@@ -196,7 +220,7 @@ fn store(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// Runs the launcher outside the sandbox, in `/`, so that no file in the current folder can steer it.
-fn probe(language: Language, launcher: &Path) -> io::Result<Vec<u8>> {
+fn probe(language: Language, launcher: &Path, path: Option<OsString>) -> io::Result<Vec<u8>> {
     let memory_file =
         || io::Result::Ok(File::from(rustix::fs::memfd_create("probe", rustix::fs::MemfdFlags::CLOEXEC)?));
     let (mut input, output, errors) = (memory_file()?, memory_file()?, memory_file()?);
@@ -211,27 +235,35 @@ fn probe(language: Language, launcher: &Path) -> io::Result<Vec<u8>> {
     }
     // A call has none of these either.
     for (name, _) in std::env::vars_os() {
-        if ["PYTHON", "NODE_", "PWD"].iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes())) {
+        if ["PYTHON", "NODE_", "PWD", "LD_PRELOAD"]
+            .iter()
+            .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+        {
             command.env_remove(name);
         }
     }
+    command.envs(path.map(|path| ("PATH", path)));
     command.current_dir("/").process_group(0).stdin(input).stdout(output.try_clone()?).stderr(errors.try_clone()?);
     let mut child = command.spawn()?;
     let (pid, patience) = (Pid::from_child(&child), Timespec { tv_sec: PROBE_SECONDS, tv_nsec: 0 });
     let exited = rustix::process::pidfd_open(pid, PidfdFlags::empty()).and_then(|exit| {
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut [PollFd::new(&exit, PollFlags::IN)], Some(&patience)))
     });
-    // The child is not reaped yet, so the group is still its own.
-    let _ = rustix::process::kill_process_group(pid, Signal::KILL);
-    let status = child.wait()?;
+    // Where SIGCHLD is ignored the kernel reaps the child, and then its id is no longer ours to signal.
+    if rustix::process::waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT)
+        .is_ok()
+    {
+        let _ = rustix::process::kill_process_group(pid, Signal::KILL);
+    }
+    let status = child.wait().ok();
     let read = |mut file: File| {
         let mut bytes = Vec::new();
         file.rewind().and_then(|()| file.take(16 << 20).read_to_end(&mut bytes)).map(|_| bytes)
     };
-    if exited? == 0 {
+    if exited != Err(rustix::io::Errno::SRCH) && exited? == 0 {
         return Err(io::Error::other(format!("it did not answer within {PROBE_SECONDS} s")));
     }
-    if !status.success() {
+    if let Some(status) = status.filter(|status| !status.success()) {
         let said: String = String::from_utf8_lossy(&read(errors)?).trim().chars().take(500).collect();
         return Err(io::Error::other(if said.is_empty() { format!("it ended with {status}") } else { said }));
     }

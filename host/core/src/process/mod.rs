@@ -100,6 +100,11 @@ impl ProcessRuntime {
         Ok(served.ending)
     }
 
+    /// Call this before [`Self::interpreter`] for a policy other than the host's own.
+    pub(crate) fn expect_writes(&self, policy: &Policy) {
+        self.pools.interpreters.writable.add_policy(policy, &self.pools.confiner.settings);
+    }
+
     /// The interpreter that calls in Python or Node use.
     pub(crate) async fn interpreter(&self, language: Language) -> Result<Arc<Interpreter>, Error> {
         let pools = self.pools.clone();

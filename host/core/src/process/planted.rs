@@ -2,9 +2,15 @@
 //!
 //! A project's `.venv` is often on `PATH` while the project is the workspace.
 
+use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock};
 
-use crate::{Error, Language, Policy, SandboxMode};
+use super::interpreter::find;
+use crate::builder::Settings;
+use crate::ceiling::resolve;
+use crate::{Error, Language, Policy, SandboxMode, lock};
 
 /// The program that may be probed for a launcher.
 pub(super) struct Trusted {
@@ -13,10 +19,52 @@ pub(super) struct Trusted {
     pub(super) venv: Option<(PathBuf, PathBuf)>,
 }
 
-/// A launcher that calls can change is followed to the installation behind it, and refused if there is none.
-pub(super) fn look_past(launcher: PathBuf, language: Language, policy: &Policy) -> Result<Trusted, Error> {
-    let granted = policy.grants.write.iter().chain(&policy.workspace).filter(|_| policy.sandbox != SandboxMode::Off);
-    let writable: Vec<_> = granted.filter_map(|folder| folder.canonicalize().ok()).collect();
+/// The folders that hold launchers and that any call of this host could write to, without links.
+///
+/// They are never forgotten: what one call planted is still there for a call with fewer grants.
+#[derive(Default)]
+pub(super) struct Writable {
+    folders: Mutex<BTreeSet<PathBuf>>,
+    /// Every folder on the way to a launcher. Grants that hold none need not be remembered.
+    on_the_way: OnceLock<BTreeSet<PathBuf>>,
+}
+
+impl Writable {
+    pub(super) fn add_policy(&self, policy: &Policy, settings: &Settings) {
+        self.add(policy.grants.write.iter().chain(&policy.workspace), policy.sandbox, settings);
+    }
+
+    pub(super) fn add<'a>(&self, folders: impl Iterator<Item = &'a PathBuf>, mode: SandboxMode, settings: &Settings) {
+        for folder in folders.filter(|_| mode != SandboxMode::Off).filter_map(|folder| resolve(folder)) {
+            if self.on_the_way.get_or_init(|| on_the_way(settings)).iter().any(|place| place.starts_with(&folder)) {
+                lock(&self.folders).insert(folder);
+            }
+        }
+    }
+
+    /// A launcher that calls can change is followed to the installation behind it, and refused if there is none.
+    pub(super) fn look_past(&self, launcher: PathBuf, language: Language) -> Result<Trusted, Error> {
+        let folders = lock(&self.folders).clone();
+        look_past(launcher, language, &folders)
+    }
+
+    /// `PATH` without what calls can write to, since a launcher that is a script runs other programs from it.
+    pub(super) fn safe_path(&self) -> Option<OsString> {
+        let (folders, path) = (lock(&self.folders).clone(), std::env::var_os("PATH")?);
+        let is_writable = |real: PathBuf| folders.iter().any(|folder| real.starts_with(folder));
+        let is_safe = |entry: &PathBuf| entry.is_absolute() && !entry.ancestors().filter_map(resolve).any(is_writable);
+        std::env::join_paths(std::env::split_paths(&path).filter(is_safe)).ok()
+    }
+}
+
+fn on_the_way(settings: &Settings) -> BTreeSet<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let launchers = [Language::Python, Language::Node].into_iter().filter_map(|it| find(it, settings).ok());
+    let places: Vec<_> = std::env::split_paths(&path).filter(|entry| entry.is_absolute()).chain(launchers).collect();
+    places.iter().flat_map(|place| place.ancestors()).filter_map(resolve).collect()
+}
+
+fn look_past(launcher: PathBuf, language: Language, writable: &BTreeSet<PathBuf>) -> Result<Trusted, Error> {
     let is_writable = |real: &Path| writable.iter().any(|folder| real.starts_with(folder));
     let leads_there = |path: &Path| path.canonicalize().is_ok_and(|real| is_writable(&real));
     if writable.is_empty() || !launcher.ancestors().any(leads_there) {

@@ -80,6 +80,8 @@ impl Pool {
         interpreters: &Interpreters,
     ) -> Result<Self, Error> {
         let (settings, confinement) = (&confiner.settings, &recipe.confinement);
+        let writable = confinement.granted.paths.iter().filter(|grant| grant.writable);
+        interpreters.writable.add(writable.map(|grant| &grant.real), confinement.mode, settings);
         let interpreter = interpreters.get(recipe.language, settings)?;
         let needs = Needs {
             readable: (interpreter.readable.iter().cloned())

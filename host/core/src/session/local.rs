@@ -67,6 +67,7 @@ impl Local {
         let own_home = !(policy.inherit_env && policy.sandbox == SandboxMode::Off);
 
         let (private, writable) = (host.0.settings.private_paths(), writable(policy));
+        host.0.process.expect_writes(policy);
         let (tools, python, node, identity) = tokio::join!(
             blocking(move || Ok(Toolchains::find(private, writable))),
             host.0.process.interpreter(Language::Python),

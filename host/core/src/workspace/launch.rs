@@ -78,6 +78,7 @@ impl Launch {
         let writable = writable.filter_map(|folder| folder.canonicalize().ok()).collect();
         // Only a script with a home of its own needs to be told who commits.
         let own_home = !(policy.inherit_env && policy.sandbox == SandboxMode::Off);
+        host.0.process.expect_writes(policy);
         let (tools, python, node, identity) = tokio::join!(
             blocking(move || Ok(Toolchains::find(private, writable))),
             host.0.process.interpreter(Language::Python),
