@@ -104,7 +104,7 @@ function systemError(error, statement, origin) {
   }
   if (typeof error.path !== "string") return syscall ? { code } : undefined;
   // A program that was looked up on PATH has no path to speak of.
-  if (`${syscall}`.startsWith("spawn") && !error.path.includes("/")) return { code };
+  if (`${syscall}`.startsWith("spawn") && !error.path.includes("/")) return { code, program: true };
   let path = origin.absolute(error.path);
   if (typeof error.dest === "string") {
     const own = `${origin.absolute(".")}/`;
@@ -120,7 +120,7 @@ function systemError(error, statement, origin) {
     (syscall === "open" &&
       ((code === "EACCES" && (!origin.exists(path) || Boolean(origin.readable?.(path)))) ||
         WRITING_CODE.test(`${error.stack}\n${statement}`)));
-  return { code, path, write };
+  return { code, path, write, folder: syscall === "mkdir" || undefined };
 }
 
 /** @param {any} error @param {Origin} origin @param {Failure} failure */

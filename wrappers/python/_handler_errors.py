@@ -43,6 +43,8 @@ def describe(error: BaseException, filename: str) -> dict[str, Any]:
         for cause in _causes(error):
             if isinstance(cause, ModuleNotFoundError) and isinstance(cause.name, str):
                 fields.setdefault("missing_module", cause.name)
+            elif isinstance(cause, KeyError) and _came_from_environ(cause):
+                fields.setdefault("missing_variable", cause.args[0])
             elif isinstance(cause, OSError) and "os_error" not in fields and (found := _os_error(cause)):
                 fields["os_error"] = found
     except Exception:
@@ -102,6 +104,11 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
                 found.append(other)
 
 
+def _came_from_environ(error: KeyError) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(frames) and frames[-1].f_locals.get("self") is os.environ and isinstance(error.args[0], str)
+
+
 def _os_error(error: OSError) -> dict[str, Any] | None:
     socket = sys.modules.get("socket")
     if socket is not None and isinstance(error, socket.gaierror):
@@ -113,12 +120,17 @@ def _os_error(error: OSError) -> dict[str, Any] | None:
         code = errno.errorcode[error.errno]
     found: dict[str, Any] = {"code": code}
     steps = list(traceback.walk_tb(error.__traceback__))
+    launch = steps[-1][0].f_locals if steps and steps[-1][0].f_code.co_name == "_execute_child" else {}
+    if launch and error.filename != launch.get("cwd") and "/" not in str(error.filename):
+        return {**found, "program": True}
     if isinstance(error.filename, (str, bytes, os.PathLike)):
         path = os.path.abspath(os.fsdecode(error.filename))
         if isinstance(error.filename2, (str, bytes, os.PathLike)) and os.access(os.path.dirname(path), os.W_OK):
             path = _blocked_end(path, os.path.abspath(os.fsdecode(error.filename2)))
-        found["path"] = path
+        found["path"] = _whole_folder(steps) or path
         found["write"] = error.filename2 is not None or _was_write(code, path, steps)
+        if re.search(r"\b(mkdir|makedirs)\(", _failed_statement(steps)):
+            found["folder"] = True
         return found
     frames = [frame for frame, _ in steps if str(frame.f_globals.get("__name__")).split(".")[0] in _NETWORK_MODULES]
     if frames or code.startswith("EAI_") or re.search(_SOCKET_CALL, _failed_statement(steps)):
@@ -126,6 +138,15 @@ def _os_error(error: OSError) -> dict[str, Any] | None:
         if address := next(filter(None, map(_address, reversed(frames))), None):
             found["address"] = address
     return found
+
+
+def _whole_folder(steps: list[tuple[FrameType, int]]) -> str | None:
+    """The folder that was asked for, if making its parents failed. Granting one of those would give too much."""
+    for frame, _ in steps:
+        module, function = str(frame.f_globals.get("__name__")).split(".")[0], frame.f_code.co_name
+        if name := {("os", "makedirs"): "name", ("pathlib", "mkdir"): "self"}.get((module, function)):
+            return os.path.abspath(os.fsdecode(frame.f_locals[name]))
+    return None
 
 
 def _blocked_end(source: str, target: str) -> str:

@@ -23,7 +23,7 @@ pub(crate) enum InputFile {
 }
 
 impl InputFile {
-    fn name(&self) -> &Path {
+    pub(crate) fn name(&self) -> &Path {
         match self {
             Self::Path(path) => Path::new(path.file_name().unwrap_or_default()),
             Self::Contents { name, .. } => Path::new(name),

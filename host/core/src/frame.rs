@@ -150,6 +150,7 @@ struct ErrorFrame {
     hint: Option<String>,
     os_error: Option<OsError>,
     missing_module: Option<String>,
+    missing_variable: Option<String>,
 }
 
 /// Turns the payload of an `error` frame into the outcome's error.
@@ -168,6 +169,7 @@ pub(crate) fn error(payload: &[u8], job: &Job) -> Error {
     };
     let for_os_error = frame.os_error.and_then(|error| hints::for_os_error(&error, job));
     let for_module = || frame.missing_module.and_then(|module| hints::for_missing_module(&module, job));
+    let for_variable = || frame.missing_variable.and_then(|name| hints::for_missing_variable(&name, job));
     // Secrets go before any cut, which could leave a part of one that no longer matches.
     let masker = crate::mask::Masker::new(&job.policy);
     let tidy = |text: String| shorten(masker.mask(&text));
@@ -175,7 +177,7 @@ pub(crate) fn error(payload: &[u8], job: &Job) -> Error {
         type_name: frame.type_name.map(tidy),
         line: frame.line,
         traceback: frame.traceback.map(tidy),
-        hint: frame.hint.or(for_os_error).or_else(for_module).map(tidy),
+        hint: frame.hint.or(for_os_error).or_else(for_module).or_else(for_variable).map(tidy),
         ..Error::new(kind, tidy(frame.message))
     }
 }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use crate::files::InputFile;
 use crate::job::Job;
 use crate::{NetGrant, Runtime, SandboxMode};
 
@@ -13,6 +14,10 @@ pub(crate) struct OsError {
     code: Option<String>,
     path: Option<PathBuf>,
     write: Option<bool>,
+    /// Whether the path was to become a folder.
+    folder: Option<bool>,
+    /// Whether a program was looked for on `PATH`.
+    program: Option<bool>,
     network: Option<bool>,
     address: Option<String>,
 }
@@ -27,15 +32,17 @@ pub(crate) fn for_os_error(error: &OsError, job: &Job) -> Option<String> {
     if code == "EFBIG" {
         return Some("the file is past the scratch limit; raise the max_scratch setting".into());
     }
+    if error.program == Some(true) && code == "ENOENT" && !job.policy.inherit_env {
+        let opening = "the call's PATH has only the system's programs and its interpreter's";
+        return Some(format!("{opening}; for another, pass --env PATH and allow its folder with --read"));
+    }
     let wasi = job.request.runtime(&job.policy) == Runtime::Wasi;
     if job.policy.sandbox == SandboxMode::Off && !wasi {
         return None;
     }
     let is_network = error.network.unwrap_or(false) || error.address.is_some();
     match &error.path {
-        Some(path) if PATH_CODES.contains(&code) => {
-            for_path(path, error.write.unwrap_or(false) || code == "EROFS", code, job)
-        }
+        Some(path) if PATH_CODES.contains(&code) => for_path(path, error, code, job),
         None if is_network && (NETWORK_CODES.contains(&code) || code.starts_with("EAI_")) => {
             if wasi {
                 return Some("WASI has no network; use --runtime process with --net".into());
@@ -46,15 +53,14 @@ pub(crate) fn for_os_error(error: &OsError, job: &Job) -> Option<String> {
     }
 }
 
-fn for_path(path: &Path, write: bool, code: &str, job: &Job) -> Option<String> {
+fn for_path(path: &Path, error: &OsError, code: &str, job: &Job) -> Option<String> {
+    let write = error.write.unwrap_or(false) || code == "EROFS";
     if let Some(name) = handler_sandbox::name_within_scratch(path) {
-        let handed_in = code == "ENOENT" && !write && !name.as_os_str().is_empty();
-        return handed_in.then(|| {
-            let name = quote(&name.to_string_lossy());
-            format!(
-                "the call starts in an empty scratch folder; hand the file in with --file {name}, or use --workspace"
-            )
-        });
+        return (code == "ENOENT" && !write).then(|| for_missing_in_scratch(&name, job)).flatten();
+    }
+    let in_workspace = job.granted.workspace.as_ref().and_then(|workspace| path.strip_prefix(workspace).ok());
+    if code == "ENOENT" && in_workspace.is_some_and(|name| job.request.files.iter().any(|file| file.name() == name)) {
+        return Some("with --workspace, files that are handed in are in the folder that HANDLER_SCRATCH names".into());
     }
     let covered = |grant: &crate::granted::GrantedPath| {
         (grant.writable || !write) && (path.starts_with(&grant.real) || path.starts_with(&grant.named))
@@ -63,16 +69,61 @@ fn for_path(path: &Path, write: bool, code: &str, job: &Job) -> Option<String> {
         return None;
     }
     if write {
-        let folder = path.parent().filter(|folder| folder.parent().is_some()).unwrap_or(path);
+        let parent = path.parent().filter(|_| error.folder != Some(true));
+        let folder = parent.unwrap_or(path);
+        if folder.parent().is_none() {
+            return Some("write to the working directory, or to a folder allowed with --write".into());
+        }
+        // Other calls' scratch folders are there, so Landlock alone refuses that grant.
+        if folder == Path::new("/tmp") {
+            return Some(
+                "this call has no /tmp of its own; write to the folder that TMPDIR names, \
+                 or allow a folder beneath /tmp with --write"
+                    .into(),
+            );
+        }
         return Some(format!(
             "the sandbox does not let the call write there; allow it with --write {}",
             quote(&folder.to_string_lossy())
         ));
     }
+    let allow = if code == "ENOENT" { "if this one exists, allow it" } else { "allow this one" };
     Some(format!(
-        "the sandbox shows the call only granted paths; allow this one with --read {}",
+        "the sandbox shows the call only granted paths; {allow} with --read {}",
         quote(&path.to_string_lossy())
     ))
+}
+
+/// `name` is empty for a path outside the working directory, such as `~/data` or `../data`.
+fn for_missing_in_scratch(name: &Path, job: &Job) -> Option<String> {
+    if name.as_os_str().is_empty() {
+        return Some(
+            "the call's HOME, TMPDIR and working directory start empty; to read a file of yours, \
+             allow it with --read and open it by its full path"
+                .into(),
+        );
+    }
+    let handed_in = job.request.files.iter().map(InputFile::name).find(|it| Some(it.as_os_str()) == name.file_name());
+    match handed_in {
+        Some(given) if given == name => None,
+        Some(given) => Some(format!("a file that is handed in has no folder: open it as {given:?}")),
+        None if name.iter().count() > 1 => Some(
+            "the call starts in an empty scratch folder; work in your own with --workspace DIR, \
+             or hand the file in with --file and open it by its bare name"
+                .into(),
+        ),
+        None => Some(format!(
+            "the call starts in an empty scratch folder; hand the file in with --file {}, or use --workspace",
+            quote(&name.to_string_lossy())
+        )),
+    }
+}
+
+pub(crate) fn for_missing_variable(name: &str, job: &Job) -> Option<String> {
+    let is_given = job.policy.inherit_env || job.policy.variables().any(|(given, _)| given == name);
+    let name = quote(name);
+    (!is_given)
+        .then(|| format!("the call sees only granted variables; pass this one with --env {name} or --secret {name}"))
 }
 
 fn for_network(address: Option<&str>, job: &Job) -> Option<String> {
