@@ -34,6 +34,11 @@ class Sandbox:
     def has_namespaces(self):
         return self.mode in ("auto", "namespaces")
 
+    @property
+    def runs_unconfined_controls(self):
+        """Such a control is the same call whatever the layer, so the cases of one layer run it for all."""
+        return self.mode == "auto"
+
     def arguments(self, source, *flags):
         mode = [] if "--sandbox" in flags else ["--sandbox", self.mode]
         return ["run", "--json", "--lang", "python", "-e", source, *mode, *(["--lines"] * self.warm), *flags]
@@ -62,6 +67,13 @@ class Sandbox:
         """Every action fails, and succeeds once the `control` flags are added."""
         assert [action for action, said in self.attempts(actions, *flags, **options).items() if said == "ok"] == []
         assert self.attempts(actions, *flags, *control, **options) == dict.fromkeys(actions, "ok")
+
+    def assert_never_allowed(self, actions, flags=(), **options):
+        """As `assert_guarded`, for actions that only `--sandbox off` allows."""
+        if self.runs_unconfined_controls:
+            self.assert_guarded(actions, "--sandbox", "off", flags=flags, **options)
+        else:
+            assert [action for action, said in self.attempts(actions, *flags, **options).items() if said == "ok"] == []
 
 
 def fixture_over(layers):

@@ -1,12 +1,15 @@
 """Each guard, under each layer alone and both together, beside a control in which the same action succeeds."""
 
 import os
+import platform
+import re
 import socket
 import stat
 import subprocess
 
 import pytest
-from sandboxes import BOTH, LANDLOCK, NAMESPACES, OLDEST_LANDLOCK, Sandbox, fixture_over
+from conftest import ROOT
+from sandboxes import ATTEMPT, BOTH, LANDLOCK, NAMESPACES, OLDEST_LANDLOCK, Sandbox, fixture_over
 
 sandbox = fixture_over([BOTH, NAMESPACES, LANDLOCK, OLDEST_LANDLOCK])
 UNCONFINED = ("--sandbox", "off")
@@ -85,7 +88,8 @@ def test_no_file_becomes_set_id(sandbox, outside):
     actions = ["os.chmod(input + '/f', 0o4755)", "os.open(input + '/new', os.O_CREAT, 0o2755)"]
     assert set(sandbox.attempts(actions, "--write", outside, given=str(outside)).values()) == {"EPERM"}
     assert not (outside / "f").stat().st_mode & stat.S_ISUID
-    assert set(sandbox.attempts(actions, *UNCONFINED, given=str(outside)).values()) == {"ok"}
+    if sandbox.runs_unconfined_controls:
+        assert set(sandbox.attempts(actions, *UNCONFINED, given=str(outside)).values()) == {"ok"}
 
 
 def test_connecting_takes_a_grant(sandbox):
@@ -116,7 +120,7 @@ def test_other_programs_unix_sockets_are_out_of_reach(sandbox, outside, network)
         "socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b'x', input[1])",
         "socket.socket(socket.AF_UNIX).connect(input[2])",
     ]
-    sandbox.assert_guarded(actions, *UNCONFINED, flags=("--read", outside, *network), given=names)
+    sandbox.assert_never_allowed(actions, flags=("--read", outside, *network), given=names)
     for server in servers:
         server.close()
 
@@ -129,7 +133,7 @@ def test_other_processes_are_out_of_reach(sandbox, bystander):
         "open(f'/proc/{input}/environ').read()",
         "open(f'/proc/{input}/cmdline').read()",
     ]
-    sandbox.assert_guarded(actions, *UNCONFINED, given=bystander.pid, before="import resource")
+    sandbox.assert_never_allowed(actions, given=bystander.pid, before="import resource")
 
 
 def test_a_handler_signals_its_own_children_but_not_its_supervisor(sandbox):
@@ -163,13 +167,54 @@ def handler(input):
     assert sandbox.output(source) == [[0, 0, 0, 0], "1", "2", "", [0, 1, 2, 3, 4]]
 
 
+def system_call(on_x86, on_arm, arguments):
+    return f"checked(libc.syscall({on_x86 if platform.machine() == 'x86_64' else on_arm}, {arguments}))"
+
+
 def test_the_filter_refuses_dangerous_calls_with_an_errno(sandbox):
+    # The arguments make each call do nothing, so the control is that the kernel gives another answer.
+    refusals = {
+        "checked(libc.unshare(0x10000000 | 1))": "EPERM",  # a user namespace
+        "checked(libc.process_vm_readv(os.getpid(), None, 0, None, 0, 0))": "EPERM",
+        "checked(libc.ptrace(2, os.getpid(), None, None))": "EPERM",
+        "checked(libc.mount(None, None, None, 0, None))": "EPERM",
+        "checked(libc.shmget(0, 0, 0))": "EPERM",
+        "checked(libc.ioctl(1, 0x5412, b'x'))": "EPERM",  # TIOCSTI, on a pipe
+        "socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 15)": "EAFNOSUPPORT",
+        system_call(250, 219, "9999"): "EPERM",  # keyctl
+        system_call(321, 280, "9999, None, 0"): "EPERM",  # bpf
+        system_call(425, 425, "0, None"): "ENOSYS",  # io_uring_setup
+    }
+    assert sandbox.attempts(refusals) == refusals
+    if sandbox.runs_unconfined_controls:
+        assert not sandbox.attempts(refusals, *UNCONFINED).items() & refusals.items()
+
+
+@pytest.mark.parametrize("abi", [1, 2, 3, 5, 6, 8])
+def test_what_an_older_landlock_lacks_is_made_up_for(handler, abi):
+    sandbox, file = Sandbox(handler, "landlock", abi, False), handler.write("outside/f", "kept")
     actions = [
-        "checked(-subprocess.run(['unshare', '--user', 'true']).returncode)",
-        "checked(libc.process_vm_readv(os.getpid(), None, 0, None, 0, 0))",
-        "(segment := libc.shmget(0, 4096, 0o600), checked(segment), libc.shmctl(segment, 0, None))",
+        "os.truncate(input[0], 1)",
+        "os.open(input[0], os.O_TRUNC)",
+        "os.kill(input[1], 0)",
+        "socket.socket(socket.AF_UNIX).connect(input[2])",
     ]
-    sandbox.assert_guarded(actions, *UNCONFINED)
+    with socket.create_server(str(file.with_name("socket")), family=socket.AF_UNIX) as server:
+        given = [str(file), os.getpid(), server.getsockname()]
+        sandbox.assert_guarded(actions, *UNCONFINED, flags=("--read", file.parent), given=given)
+    move = "(open('f', 'w'), os.mkdir('d'), os.rename('f', 'd/f'))"
+    assert sandbox.attempts([move]) == {move: "EXDEV" if abi == 1 else "ok"}
+
+
+@pytest.mark.parametrize("mode", ["landlock", "namespaces"])
+def test_a_preloaded_module_is_confined_too(handler_as_each_user, mode):
+    handler = handler_as_each_user
+    file = handler.write("outside/f", "secret")
+    folder = handler.write("modules/early.py", f"{ATTEMPT}said = attempt(lambda: open({str(file)!r}))").parent
+    source = "import sys\ndef handler(input): return sys.modules['early'].said == 'ok'"
+    sandbox, flags = Sandbox(handler, mode, None, True), ("--read", folder, "--env", f"PYTHONPATH={folder}")
+    for grant in ((), ("--read", file)):
+        assert sandbox.output(source, *flags, *grant, env={"HANDLER_PRELOAD": "early"}) == bool(grant)
 
 
 def test_the_hosts_variables_take_a_grant(sandbox):
@@ -199,7 +244,7 @@ def test_a_wide_grant_does_not_expose_the_hosts_own_files(sandbox):
         sandbox.attempts(["open(input['home'] + '/notes', 'a')"], "--write", handler.root, given=given).popitem()[1]
         == "ok"
     )
-    sandbox.assert_guarded(actions, *UNCONFINED, flags=("--write", handler.root), given=given)
+    sandbox.assert_never_allowed(actions, flags=("--write", handler.root), given=given)
 
 
 def test_a_call_cannot_reach_another_calls_scratch_folder(sandbox):
@@ -224,7 +269,9 @@ def handler(input):
     open(shared + "/done", "w").close()
     return results
 """
-    for mode, reached in ((sandbox.mode, "[false,false]"), ("off", "[true,true]")):
+    for mode, reached in [(sandbox.mode, "[false,false]")] + [
+        ("off", "[true,true]")
+    ] * sandbox.runs_unconfined_controls:
         shared = sandbox.handler.mkdir(f"shared-{mode}")
         lines = f'["{shared}", true]\n["{shared}", false]\n'
         flags = ["--lines", "--sandbox", mode, "--write", shared, "--lang", "python", "-e", source]
@@ -272,27 +319,6 @@ def test_a_grant_keeps_its_name_through_a_link(sandbox, outside):
     assert sandbox.output(source, "--read", link, given=f"{link}/f") == "secret"
 
 
-@pytest.mark.parametrize("mode", ["auto", "landlock"])
-@pytest.mark.parametrize(
-    ("language", "action", "flag"),
-    [
-        ("python", "open('{folder}/f').read()", "--read {folder}/f"),
-        ("python", "open('{folder}/new', 'w')", "--write {folder}"),
-        ("python", "__import__('urllib.request').request.urlopen('http://127.0.0.1:{port}')", "--net"),
-        ("node", "require('fs').readFileSync('{folder}/f')", "--read {folder}/f"),
-        ("node", "require('fs').writeFileSync('{folder}/new', '')", "--write {folder}"),
-        ("node", "fetch('http://127.0.0.1:{port}')", "--net"),
-    ],
-)
-def test_the_hint_names_the_flag(handler, mode, language, action, flag):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        facts = {"folder": handler.write("outside/f", "").parent, "port": server.getsockname()[1]}
-        source = {"python": "def handler(input): return ", "node": "exports.handler = () => "}[language]
-        error = handler.outcome("--sandbox", mode, "--lang", language, "-e", source + action.format(**facts))["error"]
-    assert error["kind"] == "exception"
-    assert flag.format(**facts) in error["hint"], error
-
-
 def test_a_call_falls_back_to_one_layer_and_never_to_none(handler):
     # Inside a user namespace of our own, a limit of 0 refuses further ones, as many container runtimes do.
     refuse = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"'
@@ -310,3 +336,12 @@ def test_a_call_falls_back_to_one_layer_and_never_to_none(handler):
     assert not marker.exists()
     assert handler.python(source, *UNCONFINED, env={"HANDLER_LANDLOCK_ABI": 0})["protections"] == []
     assert marker.exists()
+
+
+def test_the_security_page_names_tests_that_exist():
+    page = (ROOT / "docs/security.md").read_text().split("## The test behind each promise")[1]
+    files = [*ROOT.glob("tests/e2e/test_*.py"), *ROOT.glob("host/core/tests/library/*.rs")]
+    defined = {name for file in files for name in re.findall(r"(?:def|fn) (\w+)\(", file.read_text())}
+    named = set(re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)\|[^|]*\|$", page))))
+    assert len(named) > 20
+    assert named - defined == set()

@@ -1,13 +1,17 @@
 """However a call ends, no process or folder of it is left."""
 
+import contextlib
 import json
+import os
 import signal
 import subprocess
+import time
 import uuid
+from pathlib import Path
 
 import pytest
 from conftest import processes_with, wait_until
-from sandboxes import BOTH, LANDLOCK, NAMESPACES, OFF, fixture_over
+from sandboxes import BOTH, LANDLOCK, NAMESPACES, OFF, Sandbox, fixture_over
 
 sandbox = fixture_over([BOTH, NAMESPACES, LANDLOCK, OFF])
 
@@ -51,25 +55,77 @@ def test_every_descendant_dies(sandbox, ending):
     assert list(handler.tmp.iterdir()) == []
 
 
-def test_a_timeout_kills_processes_that_keep_forking_away(sandbox):
-    source = """
+def held_by(pid):
+    """How many descriptors a process and its descendants have open, and how many of those processes are zombies."""
+    descriptors = zombies = 0
+    with contextlib.suppress(OSError):
+        zombies += Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)[1].startswith("Z")
+        descriptors += len(list(Path(f"/proc/{pid}/fd").iterdir()))
+    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            for more, dead in map(held_by, children.read_text().split()):
+                descriptors, zombies = descriptors + more, zombies + dead
+    return descriptors, zombies
+
+
+@pytest.mark.parametrize("mode", ["auto", "landlock", "off"])
+def test_a_host_that_lives_on_keeps_nothing_of_its_calls(handler, mode):
+    marker, endings = uuid.uuid4().hex, [handler.write(f"shared/{ending}", ending) for ending in ("return", "exit")]
+    flags = ["--lines", "--jobs", 1, "--sandbox", mode, "--read", endings[0].parent]
+    process = handler.start(
+        "run", "--json", "--lang", "python", "-e", BROOD, *flags, stdin=subprocess.PIPE, env={"HANDLER_SPARES": 1}
+    )
+
+    def make_calls(rounds):
+        for ending in endings * rounds:
+            print(json.dumps([marker, str(ending)]), file=process.stdin, flush=True)
+            assert json.loads(process.stdout.readline())["exit_code"] == (3 if ending.name == "exit" else 0)
+        wait_until(
+            lambda: not processes_with(marker)
+            and not any("closed" in folders for _, folders, _ in os.walk(handler.tmp))
+        )
+
+    make_calls(1)
+    before, _ = held_by(process.pid)
+    make_calls(20)
+    # A spare that was still starting accounts for some descriptors, but not for one a call.
+    wait_until(lambda: (held := held_by(process.pid))[0] < before + 40 and held[1] == 0)
+
+
+# Each process leaves its session, forks and exits, so that there is never a lasting id to kill.
+RUNAWAY = """
 import os, time
 def handler(input):
-    log = os.open(input, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    log = os.open(input[0], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     if os.fork() == 0:
-        for _ in range(20000):
+        while time.time() < input[1]:
             os.setsid()
             os.write(log, b".")
             if os.fork():
                 break
         os._exit(0)
-    time.sleep(300)
+    while os.fstat(log).st_size < input[2]:
+        time.sleep(0.005)
 """
+
+
+def run_away(sandbox, hops, *flags):
     log = sandbox.handler.mkdir("shared") / "log"
-    outcome = sandbox.outcome(source, "--write", log.parent, "--timeout", "1s", given=str(log))
-    assert outcome["error"]["kind"] == "timeout", outcome
+    outcome = sandbox.outcome(RUNAWAY, "--write", log.parent, *flags, given=[str(log), time.time() + 60, hops])
+    size = log.stat().st_size
     assert processes_with(str(sandbox.handler.tmp)) == []
-    assert 0 < log.stat().st_size < 20000
+    time.sleep(0.05)
+    assert 0 < size == log.stat().st_size
+    return outcome
+
+
+def test_processes_that_keep_forking_away_die(sandbox):
+    assert run_away(sandbox, 20)["ok"]
+
+
+@pytest.mark.parametrize(("mode", "warm"), [("namespaces", False), ("landlock", True), ("off", False)])
+def test_a_timeout_kills_processes_that_keep_forking_away(handler, mode, warm):
+    assert run_away(Sandbox(handler, mode, None, warm), 10**9, "--timeout", "2s")["error"]["kind"] == "timeout"
 
 
 def test_a_scratch_folder_of_any_depth_is_removed_without_following_links(handler_as_each_user):
