@@ -192,3 +192,9 @@ def test_preloaded_modules_are_there_for_lines(handler):
 def test_the_cache_goes_where_it_is_told(handler):
     assert handler.python(ECHO, "--cache-dir", "cache", env={"XDG_CACHE_HOME": handler.home / "xdg"})["ok"]
     assert os.listdir(handler.cwd / "cache") and not (handler.home / "xdg").exists()
+
+
+def test_a_misspelt_variable_gets_a_warning(handler):
+    env = {"HANDLER_ALOW_EXEC": "false", "HANDLER_TIMEOUT": "1m", "HANDLER_OF_ANOTHER_PROGRAM": "1"}
+    done = handler("run", "--lang", "py", "-e", "def handler(input): pass", env=env)
+    assert done.stderr == "warning: ignoring the variable HANDLER_ALOW_EXEC: did you mean HANDLER_ALLOW_EXEC?\n"

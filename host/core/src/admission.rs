@@ -40,10 +40,13 @@ pub struct Load {
     /// Calls that wait for a slot.
     pub queued: usize,
     /// Warm sandboxes: one for each interpreter and set of grants in recent use.
+    #[doc(hidden)]
     pub pools: usize,
     /// Fresh processes that wait for a call.
+    #[doc(hidden)]
     pub spare_processes: usize,
     /// Processes that wait for a further call with their `reuse` key.
+    #[doc(hidden)]
     pub reusable_processes: usize,
 }
 

@@ -173,6 +173,7 @@ impl HostBuilder {
     }
 
     /// Makes every form of execution `denied`, with this reason.
+    #[doc(hidden)]
     pub fn refuse_execution(mut self, reason: impl Into<String>) -> Self {
         self.settings.refusal = Some(reason.into());
         self
@@ -180,6 +181,7 @@ impl HostBuilder {
 
     /// Uses Landlock as a kernel with this ABI version would offer it, to see how an older machine behaves.
     /// With 0, Landlock is missing.
+    #[doc(hidden)]
     pub fn max_landlock_abi(mut self, version: u32) -> Self {
         self.settings.landlock_abi = Some(version);
         self
@@ -219,5 +221,11 @@ impl HostBuilder {
     /// The host.
     pub fn build(self) -> Host {
         Host::from_settings(self.settings)
+    }
+}
+
+impl std::fmt::Debug for HostBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("HostBuilder").finish_non_exhaustive()
     }
 }

@@ -44,6 +44,7 @@ impl Call {
     }
 
     /// Whether the call was turned away at once, as a malformed request or by a full queue.
+    #[doc(hidden)]
     pub fn was_refused(&self) -> bool {
         matches!(self.state, State::Refused(_))
     }
@@ -69,5 +70,11 @@ impl Call {
                 Outcome::new(self.id, self.runtime, Err(Error::internal(format!("the call's task failed: {why}"))))
             }),
         }
+    }
+}
+
+impl std::fmt::Debug for Call {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Call").field("id", &self.id).finish_non_exhaustive()
     }
 }

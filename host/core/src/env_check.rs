@@ -50,6 +50,7 @@ impl Host {
     }
 
     /// As [`Self::env_check`], under another policy.
+    #[doc(hidden)]
     pub async fn env_check_under(&self, languages: &[&str], policy: &Policy) -> EnvCheck {
         let mut wanted = if languages.is_empty() { vec![Language::Python, Language::Node] } else { Vec::new() };
         for language in languages.iter().filter_map(|name| name.parse().ok()) {

@@ -62,7 +62,7 @@ impl ErrorKind {
     }
 
     /// Whether the same request may succeed if sent again.
-    pub fn is_retryable(self) -> bool {
+    fn is_retryable(self) -> bool {
         matches!(self, Self::Overloaded | Self::Timeout | Self::Internal)
     }
 }

@@ -71,6 +71,7 @@ impl Host {
     }
 
     /// The host's own folders.
+    #[doc(hidden)]
     pub fn places(&self) -> &Places {
         &self.0.settings.places
     }
@@ -208,6 +209,7 @@ impl Host {
 
     async fn execute(&self, mut job: Job, mut ticket: Ticket, wanted: Option<Wanted>) -> Outcome {
         if let Some(wanted) = wanted {
+            self.0.process.expect_writes(&job.policy);
             match job.excuse(Box::pin(self.provide(wanted))).await {
                 Ok(Ok(set)) => job.packages = Some(set),
                 Ok(Err(error)) | Err(error) => {

@@ -23,7 +23,12 @@ impl Json {
     /// The error is `invalid_request`, and gives the line and column.
     pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Result<Self, Error> {
         let text = decode_text(bytes.into()).map_err(|why| Error::invalid_request(format!("the input is {why}")))?;
-        Self::check(text).map_err(|why| Error::invalid_request(format!("the input is not valid JSON: {why}")))
+        // Checking consumes the text, and a large one is not worth a copy.
+        let copy = (text.len() <= 1 << 20).then(|| text.clone());
+        Self::check(text).map_err(|why| Error {
+            hint: copy.and_then(|text| usual_mistake(&text, &why)).map(str::to_owned),
+            ..Error::invalid_request(format!("the input is not valid JSON: {why}"))
+        })
     }
 
     /// Serialises a value.
@@ -77,6 +82,22 @@ impl Json {
     }
 }
 
+/// Names what people and programs often write where the parser stopped.
+fn usual_mistake(text: &str, error: &serde_json::Error) -> Option<&'static str> {
+    let line_start: usize = text.split_inclusive('\n').take(error.line().checked_sub(1)?).map(str::len).sum();
+    let (before, rest) = text.split_at_checked(line_start + error.column().checked_sub(1)?)?;
+    let starts = |words: &[&str]| error.is_syntax() && words.iter().any(|word| rest.starts_with(word));
+    [
+        (starts(&["NaN", "Infinity"]), "JSON has no NaN or infinity; write null"),
+        (starts(&["'", "True", "False", "None"]), "JSON has double quotes, and true, false and null in lower case"),
+        (starts(&["]", "}"]) && before.trim_end().ends_with(','), "JSON allows no comma after the last item"),
+        (starts(&["//", "/*", "#"]), "JSON has no comments"),
+        (starts(&["```"]), "remove the Markdown fence around the JSON"),
+    ]
+    .into_iter()
+    .find_map(|(applies, hint)| applies.then_some(hint))
+}
+
 /// Visits each whole string of valid JSON, and each byte outside strings.
 fn for_each_token<'a>(text: &'a str, mut visit: impl FnMut(&'a str)) {
     let bytes = text.as_bytes();
@@ -98,7 +119,8 @@ fn for_each_token<'a>(text: &'a str, mut visit: impl FnMut(&'a str)) {
 }
 
 /// Decodes UTF-8, or UTF-16 with a byte-order mark, and drops the mark. The error completes "the input is …".
-pub(crate) fn decode_text(mut bytes: Vec<u8>) -> Result<String, String> {
+#[doc(hidden)]
+pub fn decode_text(mut bytes: Vec<u8>) -> Result<String, String> {
     let unit = match bytes.as_slice() {
         [0xFF, 0xFE, ..] => u16::from_le_bytes,
         [0xFE, 0xFF, ..] => u16::from_be_bytes,
@@ -197,6 +219,23 @@ mod tests {
         let units: Vec<u8> = "[\"é\"]".encode_utf16().flat_map(u16::to_be_bytes).collect();
         assert_eq!(Json::from_bytes([&[0xFE, 0xFF], &units[..]].concat()).unwrap().as_str(), "[\"é\"]");
         assert!(Json::from_bytes(units).unwrap_err().message.contains("byte-order mark"));
+    }
+
+    #[test]
+    fn usual_mistakes_are_named() {
+        for (text, word) in [
+            ("{\"é\":\n NaN}", "NaN"),
+            ("[-Infinity]", "infinity"),
+            ("{'a': 1}", "double quotes"),
+            ("[None]", "null"),
+            ("{\"a\": 1,\r\n}", "comma"),
+            ("[1,]", "comma"),
+            ("// note\n1", "comments"),
+            ("```json\n1\n```", "fence"),
+        ] {
+            assert!(text.parse::<Json>().unwrap_err().hint.is_some_and(|hint| hint.contains(word)), "{text}");
+        }
+        assert_eq!("[\"#".parse::<Json>().unwrap_err().hint, None);
     }
 
     #[test]

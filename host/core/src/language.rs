@@ -33,6 +33,7 @@ impl Language {
     }
 
     /// The language that a file's extension stands for.
+    #[doc(hidden)]
     pub fn from_path(path: &Path) -> Option<Self> {
         match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
             "py" => Some(Self::Python),

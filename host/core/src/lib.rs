@@ -10,6 +10,8 @@
 //!
 //! [`execute`] starts an interpreter for each call. A long-lived [`Host`] keeps confined processes ready, and
 //! adds logs, cancellation, files and limits. The async functions need a tokio runtime with I/O and time enabled.
+//!
+//! The stable API is what these pages show. Hidden items serve the `handler` command, and change with it.
 
 mod admission;
 mod body;
@@ -52,7 +54,7 @@ pub use ceiling::Ceiling;
 pub use env_check::{Check, EnvCheck};
 pub use error::{Error, ErrorKind};
 pub use host::Host;
-pub use json::Json;
+pub use json::{Json, decode_text};
 pub use language::Language;
 pub use logs::{LogChunk, LogStream};
 pub use net_grant::NetGrant;

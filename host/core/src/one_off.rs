@@ -11,7 +11,7 @@ fn host() -> Host {
 
 /// Runs a handler once, confined and granted nothing.
 ///
-/// A [`Value`] rounds integers past 64 bits and sorts keys; [`Host::run`] keeps both.
+/// A [`Value`] rounds integers past 64 bits, sorts keys and nests under 128 deep; [`Host::run`] has none of that.
 pub async fn execute<I: Serialize + ?Sized>(language: &str, source: &str, input: &I) -> Result<Value, Error> {
     run_once(&host(), Request::new(language.parse()?, source).input(Json::from_value(input)?)).await
 }

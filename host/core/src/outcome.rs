@@ -48,6 +48,7 @@ pub struct Outcome {
 
 impl Outcome {
     /// The outcome of a call that never began, under a new id.
+    #[doc(hidden)]
     pub fn refused(error: Error, runtime: Runtime) -> Self {
         Self::new(crate::request::new_id(), runtime, Err(error))
     }

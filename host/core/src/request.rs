@@ -89,6 +89,7 @@ impl Request {
     }
 
     /// Names the handler, for its context and the list of running calls. The default is the file's stem.
+    #[doc(hidden)]
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());
         self
@@ -126,6 +127,7 @@ impl Request {
     }
 
     /// Runs the source as a whole program. There is no result: exit code 0 is success.
+    #[doc(hidden)]
     pub fn script(mut self, script: bool) -> Self {
         self.script = script;
         self
@@ -181,6 +183,7 @@ impl Request {
     }
 
     /// Streams the logs of [`crate::Host::start`] past their limit. A slow reader then slows the call.
+    #[doc(hidden)]
     pub fn stream_whole_logs(mut self, whole: bool) -> Self {
         self.whole_logs = whole;
         self
@@ -218,7 +221,8 @@ impl Request {
             within("plugin", self.source.len(), limits.max_plugin, "max_plugin")?;
         } else {
             within("source", self.source.len(), limits.max_source, "max_source")?;
-            if self.source.starts_with(b"\xEF\xBB\xBF") || std::str::from_utf8(&self.source).is_err() {
+            let is_marked_or_wide = matches!(&self.source[..], [0xEF, 0xBB, 0xBF, ..] | [0, _, ..] | [_, 0, ..]);
+            if is_marked_or_wide || std::str::from_utf8(&self.source).is_err() {
                 let text = decode_text(self.source.to_vec());
                 self.source = text.map_err(|why| Error::invalid_request(format!("the source is {why}")))?.into();
             }

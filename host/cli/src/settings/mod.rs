@@ -13,8 +13,8 @@ use handler_host::{Ceiling, Error, Host, HostBuilder, Limits, Places, Policy};
 
 pub(crate) use self::host::HostSettings;
 pub(crate) use self::policy::PolicySettings;
-use self::section::Setting;
 pub(crate) use self::section::section;
+use self::section::{Section, Setting};
 pub(crate) use self::sections::Sections;
 pub(crate) use self::value::{Program, Size, Value, Variable, flag};
 use crate::exit::invalid;
@@ -50,6 +50,7 @@ impl Settings {
         let (mut config, mut profile) = (flags.settings.config.clone(), flags.settings.profile.clone());
         let mut variables = Document::default();
         if std::env::vars_os().any(|(name, _)| name.as_encoded_bytes().starts_with(b"HANDLER_")) {
+            warn_of_misspelt_variables();
             variables.read_env("HANDLER").map_err(invalid)?;
             if config.is_none() {
                 config.read_env("HANDLER_CONFIG").map_err(invalid)?;
@@ -173,6 +174,22 @@ impl Settings {
                 ceiling.max_memory.map(|cap| layer.policy.memory.map_or(cap, |Size(own)| cap.min(own)));
         }
         ceiling
+    }
+}
+
+/// An unknown variable is no error, as other programs use the prefix too.
+fn warn_of_misspelt_variables() {
+    let mut rows = Vec::new();
+    Document::describe_keys("", &mut rows);
+    let settings = rows.iter().map(|row| row.name.replace('.', "_").to_ascii_uppercase());
+    let known: Vec<_> = settings.chain(["CONFIG".into(), "PROFILE".into()]).collect();
+    let names = std::env::vars_os().filter_map(|(name, _)| Some(name.to_str()?.strip_prefix("HANDLER_")?.to_owned()));
+    for name in names.filter(|name| !known.contains(name)) {
+        let distances =
+            known.iter().map(|known| (strsim::damerau_levenshtein(&name.to_ascii_uppercase(), known), known));
+        if let Some((_, meant)) = distances.min().filter(|(distance, meant)| distance * 5 <= meant.len()) {
+            crate::print::warning(&format!("ignoring the variable HANDLER_{name}: did you mean HANDLER_{meant}?"));
+        }
     }
 }
 

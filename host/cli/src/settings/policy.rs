@@ -47,7 +47,8 @@ section! {
         max_input: Option<Size>,
         /// The largest result. Default: 64MiB.
         max_output: Option<Size>,
-        /// The deepest nesting of the input and the result. Default: 256.
+        /// The deepest nesting of the input and the result. Default: 256, which is also the most for a result of
+        /// Python or JavaScript.
         max_depth: Option<NonZeroU32>,
         /// The largest Python or JavaScript source. Default: 4MiB.
         max_source: Option<Size>,
