@@ -1,5 +1,7 @@
 //! Third-party packages: which a call wants, and the cached set that holds them.
 
+#[cfg(test)]
+mod fuzz;
 mod hints;
 mod install;
 mod metadata;

@@ -51,7 +51,13 @@ fn is_archive(text: &str) -> bool {
 fn python(text: &str) -> Option<Requirement> {
     let (text, marker) = text.split_once(';').map_or((text, None), |(text, marker)| (text, Some(marker.trim())));
     let (name, rest) = text.split_at(text.find(|c| " [(<>=!~".contains(c)).unwrap_or(text.len()));
-    let rest = rest.replace(' ', "");
+    let pieces: Vec<_> = rest.split(' ').filter(|piece| !piece.is_empty()).collect();
+    let is_inner = |c: char| c.is_ascii_alphanumeric() || c == '.';
+    // Without its space, `>=1 2` would ask for another version.
+    if pieces.windows(2).any(|pair| pair[0].ends_with(is_inner) && pair[1].starts_with(is_inner)) {
+        return None;
+    }
+    let rest = pieces.concat();
     let (extras, versions) = rest.split_at(if rest.starts_with('[') { rest.find(']')? + 1 } else { 0 });
     let versions = versions.strip_prefix('(').and_then(|inner| inner.strip_suffix(')')).unwrap_or(versions);
     let is_clause = |clause: &str| {
