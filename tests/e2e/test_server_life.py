@@ -1,5 +1,6 @@
 """Starting, the state file, the drain and PID 1."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -183,10 +184,15 @@ def test_our_own_commands_need_a_given_token_too(handler):
 
 
 def test_the_token_is_not_sent_to_whatever_has_a_dead_servers_port(handler):
+    def take_port():
+        # A child that the server was starting holds its socket until it has called exec.
+        with contextlib.suppress(OSError):
+            return socket.create_server(("127.0.0.1", int(server.address.split(":")[1])))
+
     server = Server(handler)
     server.process.kill()
     server.process.wait()
-    with socket.create_server(("127.0.0.1", int(server.address.split(":")[1]))) as successor:
+    with wait_until(take_port) as successor:
         done = handler("session", "list")
         assert done.returncode == 3 and "no server is running" in done.stderr
         successor.setblocking(False)

@@ -10,8 +10,10 @@ import uuid
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, processes_with, wait_until
+from conftest import ROOT, processes_with, tool, wait_until
+from registry import Registry
 from serving import ECHO
+from sessions import Relay
 from temporal_service import PAYLOAD_LIMIT, Front, Service, Worker, certify
 from temporalio.exceptions import ApplicationError, CancelledError
 
@@ -211,6 +213,34 @@ def test_a_cancel_kills_the_tree_before_it_is_reported(worker, options):
     assert line["outcome"] == "cancelled" and line["wall_ms"] < 25_000
 
 
+@pytest.mark.parametrize("order", ["pause", "reset"])
+def test_a_paused_or_reset_activity_is_killed_and_runs_again(handler, service, order):
+    def give(order):
+        which = ["--address", service.address, "--workflow-id", activity.handle.id, "--activity-id", "1"]
+        subprocess.run([tool("tools", "temporal"), "activity", order, *which], check=True, **handler.options())
+
+    gate = handler.mkdir("gate")
+    worker = Worker(handler, service, "--read", gate)
+    activity, _ = hold(worker, gate / "open", seconds=1000)
+    give(order)
+    assert attempts(worker, activity, 1)[0]["outcome"] == "cancelled"
+    wait_until(lambda: f"the activity was {order}" in activity.pending().last_failure.message)
+    if order == "pause":
+        give("unpause")
+    handler.write("gate/open", "")
+    assert activity.result() == "released"
+    assert "WARN" not in worker.log_file.read_text()
+
+
+def test_packages_are_installed_only_with_the_operators_consent(handler, service, worker):
+    source = "import greeting\ndef handler(input): return greeting.VERSION"
+    request = {"language": "python", "source": source, "packages": ["greeting"]}
+    assert "--allow-install" in worker.start(request).failure().details[0]["error"]["hint"]
+    with contextlib.closing(Registry()) as registry:
+        registry.wheel("greeting", version="1.2")
+        assert Worker(registry.attach(handler), service, "--allow-install").start(request).result() == "1.2"
+
+
 def test_a_terminated_workflows_call_is_killed(worker):
     activity, marker = hold(worker)
     activity.wait(activity.handle.terminate())
@@ -260,6 +290,18 @@ def test_a_call_that_outlasts_the_drain_is_killed_and_may_be_retried(handler, se
     assert not processes_with(marker)
     failure = activity.failure()
     assert (failure.type, failure.non_retryable) == ("overloaded", False)
+
+
+def test_it_rides_out_a_lost_connection_and_stops_without_one(handler, service):
+    gate = handler.mkdir("gate")
+    with contextlib.closing(Relay(int(service.address.rpartition(":")[2]))) as relay:
+        worker = Worker(handler, service, "--slots", "1", "--read", gate, address=f"127.0.0.1:{relay.port}")
+        activity, _ = hold(worker, gate / "open", attempts=1)
+        relay.cut()
+        handler.write("gate/open", "")
+        assert activity.result() == "released"
+        assert worker.python(ECHO, "next").result() == "next"
+    assert worker.stop() == 0
 
 
 def test_namespaces_are_apart(handler, service):

@@ -74,6 +74,11 @@ pub(crate) fn shown_id(id: &str) -> &str {
     &id[..id.floor_char_boundary(128)]
 }
 
+/// An error's message, if it is in the host's own words. The others can hold source, input or secrets.
+pub(crate) fn shown_cause(error: &Error) -> Option<&str> {
+    matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Internal).then_some(&error.message)
+}
+
 impl Tracked {
     /// Keeps the request's body counted until the call has ended.
     pub(crate) fn holding(self, share: BodyShare) -> Self {
@@ -96,8 +101,6 @@ impl Record {
         let ending = ending.map_or("ok", ErrorKind::as_str);
         let elapsed = self.started.elapsed();
         self.sidecar.metrics.count_call(self.api, self.language, ending, elapsed);
-        // Only these messages are the host's own words. The others can hold source, input or secrets.
-        let cause = error.filter(|error| matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Internal));
         tracing::info!(
             id = self.id,
             api = self.api,
@@ -107,7 +110,7 @@ impl Record {
             outcome = ending,
             wall_ms = elapsed.as_micros() as f64 / 1000.0,
             hung_up = outcome.is_none().then_some(true),
-            cause = cause.map(|error| error.message.as_str()),
+            cause = error.and_then(shown_cause),
             "call"
         );
     }

@@ -49,6 +49,11 @@ impl Catalog {
         name.and_then(|name| self.0.profiles.get(name)).unwrap_or(&self.0.policy)
     }
 
+    /// Every policy that a call can start from.
+    pub fn policies(&self) -> impl Iterator<Item = &Policy> {
+        self.0.profiles.values().chain([&self.0.policy])
+    }
+
     pub(crate) fn ceiling(&self) -> &Ceiling {
         &self.0.ceiling
     }

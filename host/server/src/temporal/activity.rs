@@ -1,17 +1,18 @@
 //! One attempt at the `run_handler` activity.
 
+use std::sync::OnceLock;
 use std::time::{Duration, Instant, SystemTime};
 
 use handler_host::{Error, ErrorKind, Host, Outcome, Request, RequestBody};
 use temporalio_common::protos::coresdk::activity_result::ActivityExecutionResult;
-use temporalio_common::protos::coresdk::activity_task::Start;
+use temporalio_common::protos::coresdk::activity_task::{ActivityCancelReason, Start};
 use temporalio_common::protos::coresdk::{ActivityHeartbeat, ActivityTaskCompletion};
 use temporalio_sdk_core::Worker;
 use tokio_util::sync::CancellationToken;
 
 use super::payload;
 use crate::Catalog;
-use crate::calls::shown_id;
+use crate::calls::{shown_cause, shown_id};
 
 const NAME: &str = "run_handler";
 /// The longest time between heartbeats. A cancel arrives only as the answer to one.
@@ -27,9 +28,23 @@ pub(super) struct Activities {
     pub(super) abandon: CancellationToken,
 }
 
+/// Temporal's order to end an attempt.
+#[derive(Default)]
+pub(super) struct Recall {
+    given: CancellationToken,
+    reason: OnceLock<ActivityCancelReason>,
+}
+
+impl Recall {
+    pub(super) fn give(&self, reason: ActivityCancelReason) {
+        let _ = self.reason.set(reason);
+        self.given.cancel();
+    }
+}
+
 impl Activities {
-    /// Runs a task and reports how it ended. `cancel` stands for Temporal's own cancels and timeouts.
-    pub(super) async fn attempt(&self, token: &[u8], mut task: Start, cancel: &CancellationToken) {
+    /// Runs a task and reports how it ended.
+    pub(super) async fn attempt(&self, token: &[u8], mut task: Start, recall: &Recall) {
         let body = match task.activity_type.as_str() {
             NAME => payload::body(std::mem::take(&mut task.input)),
             other => Err(Error::new(ErrorKind::InvalidRequest, format!("this worker serves {NAME}, not {other:?}"))
@@ -37,25 +52,30 @@ impl Activities {
         };
         let handler = body.as_ref().ok().and_then(|body| body.handler.clone());
         let mut outcome = match body.and_then(|body| self.request(body, &task)) {
-            Ok(request) => self.run(request, token, &task, cancel).await,
+            Ok(request) => self.run(request, token, &task, &recall.given).await,
             Err(error) => Outcome::refused(error, self.host.policy().runtime),
         };
         payload::enforce_limit(&mut outcome, self.max_payload);
         log(&task, handler.as_deref(), &outcome);
-        let result = match outcome.error.as_mut().filter(|error| error.kind == ErrorKind::Cancelled) {
-            Some(_) if cancel.is_cancelled() => ActivityExecutionResult::cancel_from_details(None),
-            // Temporal did not ask for this cancel, so another worker should have the activity.
-            Some(error) => {
-                *error = Error::new(ErrorKind::Overloaded, "the worker stopped before the call ended");
-                payload::result(outcome, self.max_payload)
-            }
-            None => payload::result(outcome, self.max_payload),
+        let was_cancelled = outcome.error.as_ref().is_some_and(|error| error.kind == ErrorKind::Cancelled);
+        let result = match recall.reason.get() {
+            _ if !was_cancelled => payload::result(outcome, self.max_payload),
+            Some(ActivityCancelReason::Paused) => self.hand_back(outcome, "the activity was paused"),
+            Some(ActivityCancelReason::Reset) => self.hand_back(outcome, "the activity was reset"),
+            Some(_) => ActivityExecutionResult::cancel_from_details(None),
+            None => self.hand_back(outcome, "the worker stopped"),
         };
         let completion = ActivityTaskCompletion { task_token: token.into(), result: Some(result) };
         if self.worker.complete_activity_task(completion).await.is_err() {
             // The error quotes the result.
             tracing::error!(activity_id = task.activity_id, "the SDK refused an activity's completion");
         }
+    }
+
+    /// A failure to retry. Temporal refuses a cancel that the workflow did not ask for, and waits out the attempt.
+    fn hand_back(&self, mut outcome: Outcome, why: &str) -> ActivityExecutionResult {
+        outcome.error = Some(Error::new(ErrorKind::Overloaded, format!("{why} before the call ended")));
+        payload::result(outcome, self.max_payload)
     }
 
     fn request(&self, body: RequestBody, task: &Start) -> Result<Request, Error> {
@@ -105,8 +125,6 @@ fn time_left(task: &Start) -> Option<Duration> {
 
 fn log(task: &Start, handler: Option<&str>, outcome: &Outcome) {
     let error = outcome.error.as_ref();
-    // Only these messages are the host's own words. The others can hold source, input or secrets.
-    let cause = error.filter(|error| matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Internal));
     tracing::info!(
         id = shown_id(&outcome.id),
         api = "temporal",
@@ -119,7 +137,7 @@ fn log(task: &Start, handler: Option<&str>, outcome: &Outcome) {
         wall_ms = outcome.usage.wall_ms,
         cpu_ms = outcome.usage.cpu_ms,
         peak_memory_bytes = outcome.usage.peak_memory_bytes,
-        cause = cause.map(|error| error.message.as_str()),
+        cause = error.and_then(shown_cause),
         "call"
     );
 }

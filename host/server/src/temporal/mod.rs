@@ -19,7 +19,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use self::activity::{Activities, HEARTBEAT};
+use self::activity::{Activities, HEARTBEAT, Recall};
 pub use self::connect::{Target, Tls};
 use crate::Catalog;
 
@@ -88,7 +88,7 @@ pub async fn serve(
 
 /// Starts and cancels attempts until the worker has shut down and the last one is reported.
 async fn poll(activities: &Arc<Activities>) -> Result<(), temporalio_client::tonic::Status> {
-    let (mut attempts, mut cancels) = (JoinSet::new(), HashMap::new());
+    let (mut attempts, mut recalls) = (JoinSet::new(), HashMap::new());
     loop {
         let task = match activities.worker.poll_activity_task().await {
             Ok(task) => task,
@@ -96,18 +96,22 @@ async fn poll(activities: &Arc<Activities>) -> Result<(), temporalio_client::ton
             Err(PollError::TonicError(status)) => return Err(status),
         };
         while let Some(ended) = attempts.try_join_next() {
-            ended.iter().for_each(|token| drop(cancels.remove(token)));
+            ended.iter().for_each(|token| drop(recalls.remove(token)));
         }
         match task.variant {
             Some(Variant::Start(start)) => {
-                let (activities, token, cancel) = (activities.clone(), task.task_token, CancellationToken::new());
-                cancels.insert(token.clone(), cancel.clone());
+                let (activities, token, recall) = (activities.clone(), task.task_token, Arc::new(Recall::default()));
+                recalls.insert(token.clone(), recall.clone());
                 attempts.spawn(async move {
-                    activities.attempt(&token, start, &cancel).await;
+                    activities.attempt(&token, start, &recall).await;
                     token
                 });
             }
-            Some(Variant::Cancel(_)) => cancels.get(&task.task_token).into_iter().for_each(CancellationToken::cancel),
+            Some(Variant::Cancel(cancel)) => {
+                if let Some(recall) = recalls.get(&task.task_token) {
+                    recall.give(cancel.reason());
+                }
+            }
             None => {}
         }
     }

@@ -1,19 +1,17 @@
 //! `handler serve`.
 
+pub(super) mod daemon;
 pub(super) mod init;
-pub(super) mod logging;
+mod logging;
 pub(crate) mod settings;
 
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use handler_host::{Error, ErrorKind, Host, Language, Limits, Policy, Secret};
+use handler_host::{Error, ErrorKind, Host, Language, Limits, Policy};
 use handler_server::{Address, Catalog, Listener, Server, StateFile, Token};
-use rustix::process::{Resource, getrlimit, setrlimit};
 
 use self::settings::ServeSettings;
-use crate::exit::invalid;
 use crate::flags::PolicyFlags;
 use crate::settings::section::Setting;
 use crate::settings::{Settings, flag};
@@ -53,13 +51,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
         ..ServeSettings::default()
     });
     settings.sections.grantable.install.overlay(args.allow_install.then_some(true));
-    let _logs = logging::start(settings.sections.serve.log_level)?;
-    allow_many_descriptors();
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build();
-    let runtime = runtime.map_err(|why| Error::new(ErrorKind::Internal, format!("cannot start: {why}")))?;
-    let served = runtime.block_on(serve(&settings));
-    runtime.shutdown_background();
-    served.map(|()| ExitCode::SUCCESS)
+    daemon::run(&settings, serve(&settings))
 }
 
 async fn serve(settings: &Settings) -> Result<(), Error> {
@@ -67,14 +59,13 @@ async fn serve(settings: &Settings) -> Result<(), Error> {
     let mut signals = Signals::catch()?;
     let policy = settings.policy(Limits::default())?;
     let (options, catalog, given) = (own.options(&policy), catalog(settings, &policy)?, Token::from_env()?);
-    warn_of_idle_profiles(settings, &catalog)?;
-    let host = host(settings, policy);
+    daemon::warn_of_idle_profiles(settings, &catalog)?;
+    let host = daemon::host(settings, policy, []);
     let sessions = super::session::settings::sessions_builder(settings, host.clone())?.build();
 
     let listener = Listener::bind(&own.listen.clone().unwrap_or_default()).await?;
     let (state, token) = claim(host.places().data.as_deref(), listener.address(), given)?;
-    let names = settings.sections.handlers.keys().map(|name| Some(name.as_str()));
-    names.chain([None]).try_for_each(|name| refuse_to_pass_on(&token, catalog.policy(name)))?;
+    refuse_to_pass_on(&token, &catalog)?;
     let state_file = state.as_ref().map(|state| tracing::field::display(state.path().display()));
     tracing::info!(address = %listener.address(), state_file, version = env!("CARGO_PKG_VERSION"), "listening");
 
@@ -84,18 +75,6 @@ async fn serve(settings: &Settings) -> Result<(), Error> {
     let server = server.with_mcp(tools, super::mcp::access(settings, listener.address()));
     server.run(listener, async || _ = signals.next().await).await;
     Ok(())
-}
-
-fn host(settings: &Settings, policy: Policy) -> Host {
-    let mut places = settings.places();
-    // The usual folder stays private, as another server's token may be there.
-    let usual = places.data.clone();
-    places.data = settings.sections.serve.data_folder(&places);
-    let builder = usual.into_iter().fold(settings.host_builder(policy), handler_host::HostBuilder::private_path);
-    builder
-        .places(places)
-        .on_progress(|step| tracing::info!(step = step.message, done = step.done, "preparing"))
-        .build()
 }
 
 /// The named handlers and their profiles, and the bounds on a request.
@@ -119,15 +98,6 @@ pub(super) fn catalog(settings: &Settings, policy: &Policy) -> Result<Catalog, E
     catalog.with_folder(folder)
 }
 
-/// A misspelt name would leave the real handler under the server's policy, which may be the wider one.
-fn warn_of_idle_profiles(settings: &Settings, catalog: &Catalog) -> Result<(), Error> {
-    let found = catalog.list()?;
-    for name in settings.sections.handlers.keys().filter(|name| found.iter().all(|(stem, _)| stem != *name)) {
-        tracing::warn!(handler = name, "the settings name a handler that is not there");
-    }
-    Ok(())
-}
-
 /// Records the address in the data folder. With a token from the operator, the server can do without that.
 fn claim(data: Option<&Path>, address: &Address, given: Option<Token>) -> Result<(Option<StateFile>, Token), Error> {
     let data = data.ok_or_else(|| Error::new(ErrorKind::Unavailable, "there is no data folder, as HOME is not set"));
@@ -143,26 +113,12 @@ fn claim(data: Option<&Path>, address: &Address, given: Option<Token>) -> Result
 }
 
 /// A handler that had the token could run calls under any profile.
-fn refuse_to_pass_on(token: &Token, policy: &Policy) -> Result<(), Error> {
+fn refuse_to_pass_on(token: &Token, catalog: &Catalog) -> Result<(), Error> {
     // A short token could turn up in any value by chance.
     const DISTINCTIVE: usize = 16;
     let token = token.expose();
     let holds = |value: &str| value.trim() == token || (token.len() >= DISTINCTIVE && value.contains(token));
-    let refusal = |name: &str| invalid(format!("the variable {name} would give handlers the server's token"));
-    let plain = policy.env.iter().map(|(name, value)| (name, value.as_str()));
-    let mut named = plain.chain(policy.secrets.iter().map(|(name, value)| (name, Secret::expose(value))));
-    if let Some((name, _)) = named.find(|(_, value)| holds(value)) {
-        return Err(refusal(name).with_hint("leave it out of --env and --secret"));
-    }
-    // Clients keep the token under other names, such as AWS_SECRET_ACCESS_KEY.
-    let is_passed = |name: &OsStr| policy.inherit_env && !name.as_encoded_bytes().starts_with(b"HANDLER_");
-    let mut inherited = std::env::vars_os().filter(|(name, _)| is_passed(name));
-    match inherited.find(|(_, value)| holds(&value.to_string_lossy())) {
-        Some((name, _)) => {
-            Err(refusal(&name.to_string_lossy()).with_hint("unset it for the server, or do without --inherit-env"))
-        }
-        None => Ok(()),
-    }
+    daemon::refuse_to_pass_on("the server's token", holds, catalog)
 }
 
 /// Says what is missing, and starts the warm processes. The server answers meanwhile.
@@ -181,14 +137,4 @@ async fn probe(host: Host) {
     }
     let protections: Vec<_> = report.protections.iter().map(|protection| protection.as_str()).collect();
     tracing::info!(ok = report.ok, protections = protections.join(","), "probed");
-}
-
-/// The usual limit of 1,024 descriptors would run out before the queue is full.
-pub(super) fn allow_many_descriptors() {
-    const WANTED: u64 = 65_536;
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.current.map(|current| current.max(limit.maximum.map_or(WANTED, |most| most.min(WANTED))));
-    if let Err(why) = setrlimit(Resource::Nofile, limit) {
-        tracing::warn!(%why, "cannot raise the limit on open files");
-    }
 }

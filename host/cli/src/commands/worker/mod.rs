@@ -38,6 +38,9 @@ pub(crate) struct Args {
     /// Let requests share a process by naming a reuse key
     #[arg(long)]
     allow_reuse: bool,
+    /// Install the packages that requests and their sources ask for
+    #[arg(long)]
+    allow_install: bool,
     /// Use TLS; an API key or any other --tls flag implies it
     #[arg(long)]
     tls: bool,
@@ -71,6 +74,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
         allow_reuse: args.allow_reuse.then_some(true),
         ..ServeSettings::default()
     });
+    settings.sections.grantable.install.overlay(args.allow_install.then_some(true));
     settings.sections.worker.overlay(WorkerSettings {
         temporal: args.temporal,
         task_queue: args.task_queue,
@@ -82,11 +86,11 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
         tls_key: args.tls_key,
         api_key_file: args.api_key_file,
     });
-    run(&settings).map(|()| ExitCode::SUCCESS)
+    run(&settings)
 }
 
 #[cfg(not(feature = "temporal"))]
-fn run(_: &Settings) -> Result<(), Error> {
+fn run(_: &Settings) -> Result<ExitCode, Error> {
     Err(Error::new(handler_host::ErrorKind::Unavailable, "this build has no Temporal worker")
         .with_hint("build it with the `temporal` feature"))
 }

@@ -2,26 +2,22 @@
 
 use std::io::Read;
 use std::path::Path;
+use std::process::ExitCode;
 
-use handler_host::{Error, ErrorKind, Host, HostBuilder, Language, Limits, Policy, Secret};
+use handler_host::{Error, Host, Language, Limits, Secret};
+use handler_server::Catalog;
 use handler_server::temporal::{self, Options, Target, Tls};
 
 use super::settings::WorkerSettings;
-use crate::commands::serve::{allow_many_descriptors, catalog, logging};
+use crate::commands::serve::{catalog, daemon};
 use crate::exit::invalid;
 use crate::settings::Settings;
 use crate::signals::Signals;
 
 const API_KEY: &str = "HANDLER_TEMPORAL_API_KEY";
 
-pub(super) fn run(settings: &Settings) -> Result<(), Error> {
-    let _logs = logging::start(settings.sections.serve.log_level)?;
-    allow_many_descriptors();
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build();
-    let runtime = runtime.map_err(|why| Error::new(ErrorKind::Internal, format!("cannot start: {why}")))?;
-    let worked = runtime.block_on(work(settings));
-    runtime.shutdown_background();
-    worked
+pub(super) fn run(settings: &Settings) -> Result<ExitCode, Error> {
+    daemon::run(settings, work(settings))
 }
 
 async fn work(settings: &Settings) -> Result<(), Error> {
@@ -33,12 +29,10 @@ async fn work(settings: &Settings) -> Result<(), Error> {
         drain_timeout: shared.drain_timeout.unwrap_or(handler_server::Options::default().drain_timeout),
     };
     let catalog = catalog(settings, &policy)?;
-    let names = settings.sections.handlers.keys().map(|name| Some(name.as_str()));
-    names.chain([None]).try_for_each(|name| refuse_to_pass_on(&target, catalog.policy(name)))?;
+    refuse_to_pass_on(&target, &catalog)?;
+    daemon::warn_of_idle_profiles(settings, &catalog)?;
 
-    let private = [own.tls_key.clone(), own.api_key_file.clone(), shared.data_folder(&settings.places())];
-    let builder = private.into_iter().flatten().fold(settings.host_builder(policy), HostBuilder::private_path);
-    let host = builder.on_progress(|step| tracing::info!(step = step.message, done = step.done, "preparing")).build();
+    let host = daemon::host(settings, policy, own.tls_key.iter().chain(&own.api_key_file).cloned());
     let worked = async {
         tokio::select! {
             warmed = warm(&host) => warmed?,
@@ -125,19 +119,12 @@ fn read_pem(path: &Path, flag: &str, label: &str) -> Result<Vec<u8>, Error> {
 }
 
 /// A handler that had a key could read and drive every workflow of the namespace.
-fn refuse_to_pass_on(target: &Target, policy: &Policy) -> Result<(), Error> {
+fn refuse_to_pass_on(target: &Target, catalog: &Catalog) -> Result<(), Error> {
     let tls_key = target.tls.as_ref().and_then(|tls| std::str::from_utf8(&tls.identity.as_ref()?.1).ok());
     let keys: Vec<_> = target.api_key.iter().map(Secret::expose).chain(tls_key.map(str::trim)).collect();
-    let inherited = std::env::vars_os()
-        .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()))
-        .filter(|(name, _)| policy.inherit_env && !name.starts_with("HANDLER_"));
-    let secrets = policy.secrets.iter().map(|(name, value)| (name.clone(), value.expose().to_owned()));
-    let mut variables = policy.env.clone().into_iter().chain(secrets).chain(inherited);
-    match variables.find(|(_, value)| keys.iter().any(|key| value.contains(key))) {
-        Some((name, _)) => {
-            Err(invalid(format!("the variable {name} would give handlers the worker's key to Temporal"))
-                .with_hint("leave it out of --env and --secret, and unset it if you pass --inherit-env"))
-        }
-        None => Ok(()),
-    }
+    daemon::refuse_to_pass_on(
+        "the worker's key to Temporal",
+        |value| keys.iter().any(|key| value.contains(key)),
+        catalog,
+    )
 }
