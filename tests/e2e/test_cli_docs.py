@@ -26,17 +26,34 @@ def test_each_command_describes_itself_as_the_overview_does(handler):
         assert command == "help" or handler(command, "-h").stdout.startswith(start)
 
 
-def test_bash_completes_a_flag(handler):
-    script = handler("completions", "bash").stdout
-    ask = 'COMP_WORDS=(handler run --max-o); COMP_CWORD=2; _handler handler --max-o run; echo "${COMPREPLY[@]}"'
-    done = subprocess.run(["bash"], input=f"{script}\n{ask}", capture_output=True, text=True, check=True)
-    assert done.stdout == "--max-output\n"
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("run --max-o", "--max-output"), ("serve --runtime w", "wasi"), ("session exec --allow", "--allow-running")],
+)
+def test_bash_completes_flags_and_their_values(handler, typed, offered):
+    words = ["handler", *typed.split()]
+    ask = f"COMP_WORDS=(handler {typed}); COMP_CWORD={len(words) - 1}; _handler handler {words[-1]} {words[-2]}"
+    script = f'{handler("completions", "bash").stdout}\n{ask}; echo "${{COMPREPLY[@]}}"'
+    assert subprocess.run(["bash"], input=script, capture_output=True, text=True, check=True).stdout == f"{offered}\n"
 
 
-def test_each_command_has_a_manual_page(handler):
-    overview = handler("man").stdout
-    assert ".TH handler 1" in overview
-    assert r"\-\-input\-file" in handler("man", "run").stdout
-    for command in re.findall(r"^handler\\-(\w+)\(1\)", overview, re.M):
-        assert f".TH handler-{command} 1" in handler("man", command).stdout
+@pytest.mark.parametrize("shell", ["bash", "fish", "zsh"])
+def test_completions_have_nested_flags_and_no_hidden_command(handler, shell):
+    script = handler("completions", shell).stdout
+    assert "allow-running" in script and "doc-tables" not in script
+
+
+def test_each_page_that_the_manual_names_is_there_and_renders(handler):
+    assert handler("man", "--dir", "new/man1").returncode == 0
+    pages = {path.name: path.read_text() for path in (handler.cwd / "new/man1").iterdir()}
+    named = re.findall(r"^(handler\\-[\w\\-]+)\(1\)", "".join(pages.values()), re.M)
+    assert set(pages) == {name.replace("\\", "") + ".1" for name in ["handler", *named]}
+    assert pages["handler.1"] == handler("man").stdout
+    assert pages["handler-session-exec.1"] == handler("man", "session", "exec").stdout
+    assert r"\-\-input\-file" in pages["handler-run.1"]
+    shown = subprocess.run(
+        ["man", "--warnings", "-l", *pages], check=True, **handler.options(cwd=handler.cwd / "new/man1")
+    )
+    assert shown.stderr == "" and "EXIT STATUS" in shown.stdout
     assert handler("man", "nothing").returncode == 2
+    assert "cannot write the manual into" in handler("man", "--dir", "new/man1/handler.1").stderr

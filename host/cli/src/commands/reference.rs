@@ -1,10 +1,13 @@
 //! What is generated from the definitions of the flags and settings: completions, the manual and the docs' tables.
 
+use std::io;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Arg, Command, CommandFactory};
 use handler_host::Error;
 
+use crate::exit::invalid;
 use crate::flags::{PolicyFlags, SettingsFlags};
 use crate::settings::Document;
 use crate::settings::section::{Row, Section};
@@ -21,6 +24,9 @@ pub(crate) struct ManArgs {
     /// The subcommand whose page to print [default: the overview]
     #[arg(value_name = "COMMAND")]
     names: Vec<String>,
+    /// Write every page into this folder, such as ~/.local/share/man/man1
+    #[arg(long, value_name = "DIR", conflicts_with = "names")]
+    dir: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -31,19 +37,52 @@ pub(crate) struct TablesArgs {
 
 pub(crate) fn completions(args: CompletionsArgs) -> Result<ExitCode, Error> {
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "handler", &mut script);
+    // The generator would offer the hidden commands too.
+    let all = Cli::command();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let mut root = Command::new("handler").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    root.build();
+    clap_complete::generate(args.shell, &mut with_choices(root), "handler", &mut script);
     Ok(show(&String::from_utf8_lossy(&script)))
+}
+
+/// Names the values of the flags that the settings' own parser reads, of which clap knows nothing.
+fn with_choices(command: Command) -> Command {
+    command.mut_subcommands(with_choices).mut_args(|flag| match flag.get_long() {
+        Some("runtime") => flag.value_parser(["process", "wasi"]),
+        Some("sandbox") => flag.value_parser(["auto", "landlock", "namespaces", "off"]),
+        _ => flag,
+    })
 }
 
 pub(crate) fn man(args: ManArgs) -> Result<ExitCode, Error> {
     let mut root = Cli::command().disable_help_subcommand(true);
     root.build();
+    if let Some(folder) = args.dir {
+        let written = std::fs::create_dir_all(&folder).and_then(|()| write_pages(&root, &folder));
+        written.map_err(|why| invalid(format!("cannot write the manual into {}: {why}", folder.display())))?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let command = args.names.iter().try_fold(&root, |command, name| {
-        command.find_subcommand(name).ok_or_else(|| crate::exit::invalid(format!("there is no command {name:?}")))
+        command.find_subcommand(name).ok_or_else(|| invalid(format!("there is no command {name:?}")))
     })?;
-    let mut page = Vec::new();
-    let rendered = clap_mangen::Man::new(command.clone()).render(&mut page);
-    Ok(rendered.map_or_else(print::lost_output, |()| show(&String::from_utf8_lossy(&page))))
+    Ok(page(command).map_or_else(print::lost_output, |(_, text)| show(&text)))
+}
+
+/// A command's page, and the name of its file.
+fn page(command: &Command) -> io::Result<(String, String)> {
+    let manual = clap_mangen::Man::new(command.clone()).source(concat!("handler ", env!("CARGO_PKG_VERSION")));
+    let mut text = Vec::new();
+    manual.render(&mut text)?;
+    let is_overview = command.get_name() == "handler";
+    let ending = if is_overview { include_str!("overview.roff") } else { ".SH \"SEE ALSO\"\n.BR handler (1)\n" };
+    Ok((manual.get_filename(), String::from_utf8_lossy(&text).into_owned() + ending))
+}
+
+fn write_pages(command: &Command, folder: &Path) -> io::Result<()> {
+    let (name, text) = page(command)?;
+    std::fs::write(folder.join(name), text)?;
+    command.get_subcommands().filter(|below| !below.is_hide_set()).try_for_each(|below| write_pages(below, folder))
 }
 
 pub(crate) fn tables(args: TablesArgs) -> Result<ExitCode, Error> {

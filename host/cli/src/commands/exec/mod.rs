@@ -45,7 +45,7 @@ pub(crate) struct Args {
     flags: ExecFlags,
 }
 
-/// The flags that `exec` and `agent` share.
+// The flags that `exec` and `agent` share. As a doc comment, this would replace the description of each.
 #[derive(clap::Args)]
 pub(super) struct ExecFlags {
     /// The language of a script that does not name its own: shell (the default), python or node
