@@ -1,6 +1,7 @@
 """Calls over loopback HTTP beside a bare spawn of the same interpreter for each call, in one run.
 
 The figures include this Python client's own cost on the same cores. The exit code is 1 if a target is missed.
+The table is printed only once it is whole, so a run that fails publishes nothing.
 """
 
 import argparse
@@ -131,22 +132,23 @@ def main() -> int:
     args = parser.parse_args()
 
     programs = {language: interpreter(language, getattr(args, language)) for language in args.languages}
-    print(f"{len(os.sched_getaffinity(0))} cores, {args.clients} client threads, {', '.join(programs.values())}\n")
-    print("| Call | Median ms | p99 ms | Lower by | Sustained calls/s | Their p99 ms | Higher by |")
-    print("|---|---|---|---|---|---|---|")
-    missed = False
+    lines = [
+        f"{len(os.sched_getaffinity(0))} cores, {args.clients} client threads, {', '.join(programs.values())}\n",
+        "| Call | Median ms | p99 ms | Lower by | Sustained calls/s | Sustained p99 ms | Higher by |",
+        "|---|---|---|---|---|---|---|",
+    ]
     with serve(args.binary, *(f"--{language}={program}" for language, program in programs.items())) as server:
         for language, program in programs.items():
             base = measure(partial(bare, [program, *BARE[language]]), args)
-            print(row(f"{language}, bare spawn", base, "", ""), flush=True)
+            lines.append(row(f"{language}, bare spawn", base, "", ""))
             for mode in args.modes:
                 body = {"language": language, "source": SOURCES[language], **MODES[mode]}
                 ours = measure(partial(over_http, server, body), args)
                 latency = ratio(base.median_ms / ours.median_ms, LATENCY_TARGETS.get((language, mode)))
                 rate = ratio(ours.rate / base.rate, RATE_TARGETS.get((language, mode)))
-                missed |= "MISSES" in latency + rate
-                print(row(f"{language}, {mode}", ours, latency, rate), flush=True)
-    return int(missed)
+                lines.append(row(f"{language}, {mode}", ours, latency, rate))
+    print(*lines, sep="\n")
+    return int(any("MISSES" in line for line in lines))
 
 
 if __name__ == "__main__":
