@@ -37,8 +37,8 @@ class Terminal:
         os.write(self.ours, keys)
         return shown.decode()
 
-    def finish(self):
-        stdout, stderr = self.process.communicate(timeout=60)
+    def finish(self, seconds=60):
+        stdout, stderr = self.process.communicate(timeout=seconds)
         os.close(self.ours)
         os.close(self.theirs)
         return self.process.returncode, stdout, stderr

@@ -1,28 +1,12 @@
-"""The commands that the README and the docs show, and the examples."""
+"""The docs' links and the examples. test_manual.py runs the docs' commands."""
 
 import re
-import shutil
-import subprocess
 
 import pytest
 from conftest import ROOT
 
 SALES = ROOT / "examples/sales"
 TOTALS = {"orders": 7, "total": "3921.10", "regions": {"Zürich": "2433.10", "North": "906.50", "South": "581.50"}}
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/engines/subprocess.md"])
-def test_each_command_prints_what_the_page_shows(handler, page):
-    shutil.copytree(ROOT / "examples", handler.cwd / "examples", ignore=shutil.ignore_patterns("target"))
-    (handler.mkdir("bin") / "handler").symlink_to(handler.binary)
-    options = handler.options(env={"PATH": f"{handler.cwd}/bin:{handler.env['PATH']}"})
-    blocks = "".join(re.findall(r"^```console\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S))
-    steps = [step.partition("\n") for step in re.split(r"^\$ ", blocks, flags=re.M)[1:]]
-    assert steps
-    for command, _, shown in steps:
-        command = command.replace("cargo run --release --", "handler")
-        done = subprocess.run(["bash", "-o", "pipefail", "-c", command], check=False, **options)
-        assert (done.returncode, done.stdout, done.stderr) == (0, shown, ""), command
 
 
 def test_links_lead_to_files_and_the_readme_lists_every_page():
