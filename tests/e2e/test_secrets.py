@@ -30,7 +30,7 @@ def test_a_value_split_across_reads_is_masked_in_logs_but_not_in_the_result(hand
 
 def test_streamed_logs_are_masked(handler):
     done = handler("run", "--lang", "python", "-e", IN_PIECES, *FLAGS, env=ENV)
-    assert sorted(done.stderr) == sorted("<***>" * 2)
+    assert sorted(done.stderr) == sorted("<***>" * 2 + "\n")
     server = Server(handler)
     _, response = server.stream(IN_PIECES, secrets=ENV)
     streamed = [data for name, data in events(response) if name == "stdout"]
@@ -47,6 +47,8 @@ def test_streamed_logs_are_masked(handler):
         ("python", "import os\ndef handler(input): raise ValueError(os.environ['KEY'])"),
         ("python", "import os\ndef handler(input): return {}[os.environ['KEY']]"),
         ("python", "import os\ndef handler(input): open('/' + os.environ['KEY'])"),
+        ("python", "import os\ndef handler(input): open('/' + os.environ['KEY'], 'w')"),
+        ("python", "import os, shlex\nprint(shlex.quote(os.environ['KEY']))"),
         ("python", "import os\ndef handler(input): return {os.environ['KEY']: object()}"),
         ("python", "import os, json\nprint(os.environ, json.dumps(dict(os.environ)), os.environ['KEY'].encode())"),
         ("node", "exports.handler = () => { throw new Error(process.env.KEY) }"),
@@ -65,8 +67,22 @@ def test_a_value_in_a_url_is_masked(handler):
     assert outcome["stdout"] == "*** *** ***\n"
 
 
+def test_a_value_of_many_lines_is_masked_where_it_is_printed_line_by_line(handler):
+    key = "".join(f"s3cret line {index} {'x' * 50}\n" for index in range(3))
+    outcome = handler.node("console.log({key: process.env.KEY})", *FLAGS, env={"KEY": key})
+    assert outcome["stdout"].count("***") == 3 and "s3cret" not in outcome["stdout"]
+
+
+def test_a_callers_secrets_are_bounded(handler):
+    body = {"language": "python", "source": "def handler(input): print('a' * 1000000)", "secrets": {"A": "a" * 65536}}
+    assert handler.outcome("--request", "-", input=json.dumps(body))["stdout"] == "***\n"
+    body["secrets"]["B"] = "b"
+    assert "64 KiB" in handler.outcome("--request", "-", input=json.dumps(body))["error"]["message"]
+
+
 def test_a_cut_leaves_no_part_of_a_value(handler):
-    source = "import os\ndef handler(input):\n    print(os.environ['KEY'] * 200)\n    raise ValueError(os.environ['KEY'] * 20000)"
+    source = "import os\ndef handler(input):\n    print(os.environ['KEY'] * 200)\n"
+    source += "    raise ValueError(os.environ['KEY'] * 20000)"
     outcome = handler.python(source, *FLAGS, "--max-log", "101", env={"KEY": "zqzq-jjjj-zqz"})
     assert outcome["truncated"] and not {"z", "q", "j"} & set(outcome["stdout"] + outcome["error"]["message"])
 
@@ -79,7 +95,7 @@ def test_a_timeout_keeps_the_logs_masked(handler):
 
 def test_a_refused_host_is_masked(handler):
     source = "import os, socket\ndef handler(input): socket.getaddrinfo(os.environ['KEY'] + '.localhost', 80)"
-    outcome = handler.python(source, *FLAGS, "--net", "api.localhost", env={"KEY": "s3cret"})
+    outcome = handler.python(source, *FLAGS, "--net", "api.localhost", env={"KEY": "S3cret"})
     assert outcome["refused_hosts"] == ["***.localhost"] and "s3cret" not in json.dumps(outcome)
 
 

@@ -10,6 +10,9 @@ use crate::json::decode_text;
 use crate::packages::Access;
 use crate::{Ceiling, Error, Grants, Json, Language, Policy, Request, Runtime, Secret};
 
+/// Masking takes far more memory than the values do.
+const MAX_SECRET_BYTES: usize = 64 << 10;
+
 /// The body of `POST /v1/run` and of `handler run --request`: `{language, source}` or `{handler}`, and options.
 #[derive(Default, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
@@ -104,7 +107,11 @@ impl RequestBody {
             policy.secrets.remove(&name);
             policy.env.insert(name, value);
         }
-        policy.secrets.extend(self.secrets.unwrap_or_default());
+        let secrets = self.secrets.unwrap_or_default();
+        if secrets.values().map(|secret| secret.expose().len()).sum::<usize>() > MAX_SECRET_BYTES {
+            return Err(Error::invalid_request("the values of `secrets` are longer than 64 KiB in all"));
+        }
+        policy.secrets.extend(secrets);
         if self.reuse.is_some() && !ceiling.allow_reuse {
             return Err(Error::denied("this host does not reuse processes").with_hint("start it with --allow-reuse"));
         }

@@ -42,7 +42,11 @@ pub(crate) fn for_os_error(error: &OsError, job: &Job) -> Option<String> {
     }
     let is_network = error.network.unwrap_or(false) || error.address.is_some();
     match &error.path {
-        Some(path) if PATH_CODES.contains(&code) => for_path(path, error, code, job),
+        Some(path) if PATH_CODES.contains(&code) => {
+            // A hint may name a part of the path, in which a part of a secret would no longer be found.
+            let path = crate::mask::Masker::new(&job.policy).mask(&path.to_string_lossy());
+            for_path(path.as_ref(), error, code, job)
+        }
         None if is_network && (NETWORK_CODES.contains(&code) || code.starts_with("EAI_")) => {
             if wasi {
                 return Some("WASI has no network; use --runtime process with --net".into());
