@@ -126,8 +126,9 @@ const get = (url) => new Promise((resolve, reject) => require(url.split(":")[0])
   resolve(response.statusCode === 302 ? get(response.headers.location) : length);
 }).on("error", reject));
 const clients = {fetch: async (url) => (await (await fetch(url)).arrayBuffer()).byteLength, https: get};
+const attempt = (client, url) => client(url).catch((error) => console.log(url, error));
 exports.handler = async (urls) => Object.fromEntries(await Promise.all(Object.entries(clients).map(
-  async ([name, client]) => [name, await Promise.all(urls.map((url) => client(url).catch((error) => console.log(url, error))))])));
+  async ([name, client]) => [name, await Promise.all(urls.map((url) => attempt(client, url)))])));
 """
 GET = "import urllib.request\ndef handler(url): return urllib.request.urlopen(url).read().decode()"
 
@@ -192,6 +193,19 @@ def test_each_form_of_grant(handler, layer, site, grant, host, refused):
     assert outcome["output"] == "hello" and not outcome.get("refused_hosts"), outcome
 
 
+def test_a_refusal_that_the_handler_caught_is_told_beside_its_own_ending(handler, site):
+    source = f"import socket\nsocket.socket().connect_ex(('127.0.0.1', {site.port}))\ndef handler(input): "
+    hint = handler.python(source + "import absent", "--net", "api.localhost:1")["error"]["hint"]
+    assert "--with absent" in hint and hint.endswith(f"--net 127.0.0.1:{site.port}")
+    done = handler("run", "--lang", "python", "-e", source + "return 1", "--net", "api.localhost:1")
+    assert done.stdout == "1\n" and f"refused 127.0.0.1:{site.port}" in done.stderr
+
+
+def test_a_client_that_tries_one_address_gets_the_hosts_first_choice(handler, layer):
+    source = "exports.handler = async () => (await require('dns').promises.lookup('api.localhost')).address"
+    assert handler.node(source, *layer, "--net", "api.localhost")["output"] == "127.0.0.1"
+
+
 def test_with_no_grant_there_is_no_network(handler, layer, site):
     outcome = handler.python(GET, *layer, "--input", json.dumps(site.url("127.0.0.1")))
     assert "--net" in outcome["error"]["hint"] and site.connections == 0
@@ -211,19 +225,22 @@ import socket, subprocess, sys
 from socket import AF_INET, AF_INET6, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM
 def handler(ports):
     granted, other, datagrams = (("127.0.0.1", port) for port in ports)
+    def in_child(address):
+        subprocess.check_call([sys.executable, "-c", f"import socket; socket.create_connection({address})"])
     def again():
         first = socket.create_connection(granted)
         first.connect(other)
     attempts = {
         "granted": lambda: socket.socket().connect(granted),
-        "granted, in a child": lambda: subprocess.check_call([sys.executable, "-c", f"import socket; socket.create_connection({granted})"]),
+        "granted, in a child": lambda: in_child(granted),
         "other": lambda: socket.socket().connect(other),
         "other, with a timeout": lambda: socket.create_connection(other, 5),
         "other, as IPv6": lambda: socket.socket(AF_INET6).connect(("::ffff:127.0.0.1", other[1])),
-        "other, in a child": lambda: subprocess.check_call([sys.executable, "-c", f"import socket; socket.create_connection({other})"]),
+        "other, in a child": lambda: in_child(other),
         "other, on a connected socket": again,
         "fast open": lambda: socket.socket().sendto(b"x", socket.MSG_FASTOPEN, other),
         "multipath": lambda: socket.socket(AF_INET, SOCK_STREAM, 262).connect(other),
+        "IP options, as for a route": lambda: socket.socket().setsockopt(0, socket.IP_OPTIONS, bytes([1] * 4)),
         "udp": lambda: socket.socket(AF_INET, SOCK_DGRAM).sendto(b"x", datagrams),
         "raw": lambda: socket.socket(AF_INET, SOCK_RAW, socket.IPPROTO_UDP),
     }
@@ -277,7 +294,8 @@ def test_a_call_listens_only_on_a_loopback_of_its_own(handler, site):
 
 
 def test_many_connections_at_once(handler, layer, site):
-    source = "exports.handler = async (url) => (await Promise.all(Array.from({length: 300}, async () => (await fetch(url)).text()))).length"
+    source = "const get = async (url) => (await fetch(url)).text();\n"
+    source += "exports.handler = async (url) => (await Promise.all(Array(300).fill(url).map(get))).length"
     outcome = handler.node(source, *layer, "--net", "api.localhost", "--input", json.dumps(site.url()))
     assert outcome["output"] == 300, outcome
 

@@ -68,6 +68,8 @@ pub(crate) fn is_public(address: IpAddr) -> bool {
             address.octets(),
             [0 | 10 | 127 | 224.., ..]
                 | [100, 64..=127, ..]
+                // Azure's service for its machines' agents, which is inside every network there.
+                | [168, 63, 129, 16]
                 | [169, 254, ..]
                 | [172, 16..=31, ..]
                 | [192, 0, 0 | 2, _]
@@ -204,7 +206,8 @@ mod tests {
 
     #[test]
     fn special_addresses_are_not_public() {
-        let special = "0.0.0.0 10.1.2.3 100.64.0.1 127.0.0.2 169.254.0.9 172.31.0.1 192.168.1.1 198.18.0.1 224.0.0.1 \
+        let special = "0.0.0.0 10.1.2.3 100.64.0.1 127.0.0.2 168.63.129.16 \
+                       169.254.0.9 172.31.0.1 192.168.1.1 198.18.0.1 224.0.0.1 \
                        255.255.255.255 :: ::1 fe80::1 fd00::1 ff02::1 ::ffff:10.0.0.1 64:ff9b::a00:1 2002:7f00:1::";
         for address in special.split_whitespace() {
             assert!(!is_public(address.parse().unwrap()), "{address}");

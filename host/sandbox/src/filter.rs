@@ -173,7 +173,8 @@ impl Rules {
             for (call, flags) in [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)] {
                 self.add(call, &[has_any(flags, libc::MSG_FASTOPEN as u32)], fail(libc::EOPNOTSUPP));
             }
-            // A routing header sends packets to a host other than the one that was checked.
+            // A source route or routing header sends packets to a host other than the one that was checked.
+            self.add(libc::SYS_setsockopt, &[is(1, libc::IPPROTO_IP), is(2, libc::IP_OPTIONS)], fail(EPERM));
             for option in [libc::IPV6_RTHDR, libc::IPV6_2292PKTOPTIONS] {
                 self.add(libc::SYS_setsockopt, &[is(1, libc::IPPROTO_IPV6), is(2, option)], fail(EPERM));
             }

@@ -71,12 +71,17 @@ impl handler_sandbox::Gate for Gate {
             return Vec::new();
         }
         let is_granted = |address: IpAddr| self.grants.iter().any(|grant| grant.hosts == Hosts::Address(address));
-        let (usable, inside): (Vec<_>, Vec<_>) = self
+        let (mut usable, inside): (Vec<_>, Vec<_>) = self
             .addresses(name)
             .into_iter()
             .partition(|address| name_may_lead_to(name, *address) || is_granted(*address));
         if let (None, Some(address)) = (usable.first(), inside.first()) {
             self.refuse(NetGrant { hosts: Hosts::Address(*address), port: None }.to_string());
+        }
+        // Behind the gate a resolver cannot see which family has a route, and puts IPv6 first. Some clients, such as
+        // Node 18, try only the first address.
+        if usable.first().is_some_and(IpAddr::is_ipv4) {
+            usable.retain(IpAddr::is_ipv4);
         }
         let mut names = lock(&self.names);
         if names.values().map(BTreeSet::len).sum::<usize>() > MAX_REMEMBERED {
@@ -122,6 +127,8 @@ mod tests {
             "api.example.com" => vec![[93, 184, 216, 34].into()],
             "inside.example.com" => vec![[10, 0, 0, 5].into()],
             "mapped.example.com" => vec!["::ffff:169.254.0.9".parse().unwrap()],
+            "four.example.com" => vec![[93, 184, 216, 34].into(), "2606:2800::1".parse().unwrap()],
+            "six.example.com" => vec!["2606:2800::1".parse().unwrap(), [93, 184, 216, 34].into()],
             _ => panic!("{name} must not be looked up"),
         };
         Gate::new(grants.iter().map(|grant| grant.parse().unwrap()).collect(), Arc::new(resolver))
@@ -154,6 +161,13 @@ mod tests {
         let gate = gate(&["inside.example.com", "10.0.0.5:80"]);
         assert_eq!(gate.resolve("inside.example.com").len(), 1);
         assert!(gate.allows(at("10.0.0.5:80")) && !gate.allows(at("10.0.0.5:22")));
+    }
+
+    #[test]
+    fn ipv6_is_offered_only_where_the_host_prefers_it() {
+        let gate = gate(&["*.example.com"]);
+        assert_eq!(gate.resolve("four.example.com"), [at("93.184.216.34:0").ip()]);
+        assert_eq!(gate.resolve("six.example.com"), [at("[2606:2800::1]:0").ip(), at("93.184.216.34:0").ip()]);
     }
 
     #[test]

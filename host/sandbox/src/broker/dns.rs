@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use super::Gate;
 
@@ -11,9 +12,14 @@ const TYPE_A: u16 = 1;
 const TYPE_AAAA: u16 = 28;
 const NO_SUCH_NAME: u8 = 3;
 const MAX_ANSWERS: usize = 32;
+/// A tree can leave its end in flight on this very socket, where it outlives the tree and is never read.
+const WRITE_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Returns when the tree closes the connection, or sends what is not a query.
 pub(super) fn serve(mut stream: UnixStream, gate: &dyn Gate) {
+    if stream.set_write_timeout(Some(WRITE_PATIENCE)).is_err() {
+        return;
+    }
     // Resolvers ask for both kinds of address in turn.
     let mut last: Option<(String, Vec<IpAddr>)> = None;
     let mut answer_one = || {
