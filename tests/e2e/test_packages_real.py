@@ -1,5 +1,7 @@
 """Well-known packages from the registries that this machine is set up for. The shared cache keeps them between runs."""
 
+import base64
+import io
 import json
 import subprocess
 import sys
@@ -30,9 +32,12 @@ class Order(pydantic.BaseModel):
 def handler(input):
     file = io.BytesIO()
     Image.new("RGB", (8, 4)).rotate(90, expand=True).save(file, "PNG")
-    return [Order(count="3"), Image.open(file).size, requests.Request("GET", "http://localhost", params={"a": 1}).prepare().url]
+    request = requests.Request("GET", "http://localhost", params={"a": 1}).prepare()
+    return [Order(count="3"), Image.open(file).size, request.url]
 """
-WITH_NPM = "[_.chunk([1, 2, 3], 2), z.object({n: z.coerce.number()}).parse({n: '4'}), axios.getUri({url: '/a', params: {b: 1}})]"
+WITH_NPM = """[
+  _.chunk([1, 2, 3], 2), z.object({n: z.coerce.number()}).parse({n: '4'}), axios.getUri({url: '/a', params: {b: 1}})
+]"""
 
 
 @pytest.fixture
@@ -64,8 +69,8 @@ def test_npm_packages_work_with_default_limits(handler, layer):
 @pytest.mark.parametrize("layer", ["landlock", "namespaces"])
 def test_forks_of_a_parent_with_pandas_work_and_draw_their_own_numbers(handler, layer):
     server = Server(handler, "--allow-install", "--sandbox", layer)
-    source = "import sys\nwarm = 'pandas' in sys.modules\nimport numpy.random, random\n"
-    source += "def handler(input): return warm and [numpy.random.random(), numpy.random.default_rng().random(), random.random()]"
+    source = "import sys\nwarm = 'pandas' in sys.modules\nimport numpy.random as np, random\n"
+    source += "def handler(input): return warm and [np.random(), np.default_rng().random(), random.random()]"
     wait_until(lambda: server.run(source, packages=PANDAS)["output"], 120)
     assert len({number for _ in range(10) for number in server.run(source, packages=PANDAS)["output"]}) == 30
     assert server.run(WITH_PANDAS, packages=PANDAS)["output"][1] == 1
@@ -73,7 +78,8 @@ def test_forks_of_a_parent_with_pandas_work_and_draw_their_own_numbers(handler, 
 
 def test_wasi_runs_pure_packages_and_refuses_native_ones(handler):
     source = "import jinja2, yaml\nfrom dateutil.parser import parse\n"
-    source += "def handler(input): return jinja2.Template('{{ a|e }} {{ b.year }}').render(yaml.safe_load('a: <'), b=parse('1 May 2020'))"
+    source += "template = jinja2.Template('{{ a|e }} {{ b.year }}')\n"
+    source += "def handler(input): return template.render(yaml.safe_load('a: <'), b=parse('1 May 2020'))"
     outcome = handler.python(block("jinja2", "pyyaml", "python-dateutil") + source, "--runtime", "wasi", timeout=800)
     assert outcome["output"] == "&lt; 2020", outcome
     error = failure(handler.python("import orjson", "--with", "orjson", "--runtime", "wasi", timeout=800), "dependency")
@@ -99,3 +105,12 @@ def test_the_spreadsheet_example(handler):
     assert json.loads(done.stdout or "null") == {"file": "odd.xlsx", "rows": 2, "columns": ["code", "note", "n"]}, done
     rows = rows_of(handler.cwd / "odd.xlsx")
     assert all(text in rows for text in (">007<", ">=1+1<", ">NA<", "<v>2.5</v>")) and "<f>" not in rows
+
+    def convert(text):
+        body = {"handler": "to_xlsx", "files": {"a.csv": base64.b64encode(text.encode()).decode()}}
+        return server.request("POST", "/v1/run", body).json
+
+    outcome = convert("sep=;\nn;n\n1.200;2.5;\n")
+    rows = rows_of(io.BytesIO(base64.b64decode(outcome["files"][0]["data"])))
+    assert outcome["output"]["columns"] == ["n", "n"] and ">1.200<" in rows and "<v>2.5</v>" in rows
+    assert convert("title\n\na,b\n1,2\n")["error"]["message"] == "line 3 has 2 cells, but the header on line 1 has 1"
