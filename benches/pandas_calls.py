@@ -26,7 +26,9 @@ INPUT = {"n": list(range(100))}
 WHERE = """
 import os, sys
 def handler(input):
-    return {"python": sys.executable, "path": os.environ["PYTHONPATH"], "warm": "pandas" in sys.modules}
+    warm = "pandas" in sys.modules
+    version = warm and f"pandas {sys.modules['pandas'].__version__}, Python {sys.version.split()[0]}"
+    return {"python": sys.executable, "path": os.environ["PYTHONPATH"], "warm": warm, "version": version}
 """
 
 
@@ -44,6 +46,10 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, default=BINARY)
     parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
+    # The server gets a settings folder of its own, and so would not know the user's registry.
+    packages = [f"--with={name}" for name in PACKAGES]
+    install = [options.binary, "run", "--lang", "python", "-e", WHERE, "--input", "{}", *packages]
+    subprocess.run(install, check=True, stdout=subprocess.DEVNULL)
     with serve(options.binary, "--allow-install") as server:
         client = Client(server)
 
@@ -66,9 +72,9 @@ def main() -> None:
             spawned.append(milliseconds(lambda: int(subprocess.check_output(command, env=env))))
             forked += [milliseconds(lambda: run(SOURCE)) for _ in range(20)]
     plain, ours = statistics.median(spawned), statistics.median(forked)
-    print(f"spawn Python and import pandas  {plain:8.1f} ms  (median of {len(spawned)})")
-    print(f"handler, back to back           {ours:8.1f} ms  (median of {len(forked)})")
-    print(f"ratio                           {plain / ours:8.1f}     (target: {TARGET})")
+    target = f"{TARGET}×" + ("" if plain / ours >= TARGET else ", missed")
+    print("| Call | Spawn and import ms | Fresh fork over HTTP ms | Better by | Target |\n|---|---|---|---|---|")
+    print(f"| sum a column ({where['version']}) | {plain:.0f} | {ours:.1f} | {plain / ours:.1f}× | {target} |")
     sys.exit(plain / ours < TARGET)
 
 
