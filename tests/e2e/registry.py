@@ -65,7 +65,7 @@ class Registry:
         threading.Thread(target=self.server.serve_forever, args=(0.02,), daemon=True).start()
 
     def answer(self, path):
-        area, _, name = path.strip("/").partition("/")
+        area, _, name = path.replace("/npm/files/", "/files/").strip("/").partition("/")
         if area == "simple" and name in self.projects:
             return "text/html", "".join(f'<a href="/files/{file}">{file}</a>' for file in self.projects[name]).encode()
         if area == "npm" and name in self.packuments:
@@ -75,15 +75,15 @@ class Registry:
         return "application/octet-stream", self.files.get(name)
 
     def downloads(self):
-        return [path for path in self.requests if path.startswith("/files/")]
+        return [path for path in self.requests if "/files/" in path]
 
     def serve(self, file, data):
         self.files[file] = data
         return f"{self.url}/files/{file}"
 
-    def wheel(self, name, code="", version="1.0", needs=(), files=None):
+    def wheel(self, name, code="", version="1.0", needs=(), files=None, python=">=3"):
         stem = f"{name.replace('-', '_')}-{version}"
-        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nRequires-Python: {python}\n"
         files = {
             f"{name.replace('-', '_')}/__init__.py": f"VERSION = {version!r}\n{code}",
             **(files or {}),
@@ -108,7 +108,8 @@ class Registry:
     def npm(self, name, code="", version="1.0.0", **manifest):
         manifest = {"name": name, "version": version, "main": "index.js", **manifest}
         data = tarball("package", {"package.json": json.dumps(manifest), "index.js": code})
-        url = self.serve(f"{name.replace('/', '-')}-{version}.tgz", data)
+        # A recent npm takes a tarball outside the registry's own path for a dependency by URL.
+        url = self.serve(f"{name.replace('/', '-')}-{version}.tgz", data).replace("/files/", "/npm/files/")
         dist = {"tarball": url, "integrity": "sha512-" + base64.b64encode(hashlib.sha512(data).digest()).decode()}
         packument = self.packuments.setdefault(name, {"name": name, "versions": {}})
         packument["versions"][version] = {**manifest, "dist": dist}

@@ -1,11 +1,12 @@
 """Declaring, installing, caching and pruning packages, against a registry of the test's own."""
 
 import json
+import shutil
 import signal
 import subprocess
 
 import pytest
-from conftest import LAYERS, processes_with, tool, wait_until
+from conftest import LAYERS, SYSTEM_PATH, processes_with, tool, wait_until
 from registry import Registry
 
 VERSION = "import tiny\ndef handler(input): return tiny.VERSION"
@@ -65,9 +66,55 @@ def test_a_set_is_installed_once_and_recorded(each_installer, registry, python):
     wait_until(lambda: not handler.leftovers())
 
 
-def test_pip_is_used_where_only_it_knows_the_registry(handler):
-    assert handler.python(VERSION, "--with", "tiny", env={"UV_DEFAULT_INDEX": None})["output"] == "1.0"
-    assert sets(handler)[0]["installer"] == "pip"
+@pytest.mark.parametrize(
+    ("for_uv", "installer"),
+    [('index-strategy = "first-index"', "pip"), ('[[index]]\nurl = "URL"\ndefault = true', "uv")],
+)
+def test_pip_is_used_where_only_it_knows_the_registry(handler, registry, for_uv, installer):
+    url = f"{registry.url}/simple"
+    handler.write(handler.home / ".config/uv/uv.toml", for_uv.replace("URL", url))
+    handler.write(handler.home / ".config/pip/pip.conf", f"[global]\nindex-url = {url}")
+    env = {"UV_DEFAULT_INDEX": None, "PIP_INDEX_URL": None, "UV_INDEX_OTHER_USERNAME": "me"}
+    assert handler.python(VERSION, "--with", "tiny", env=env)["output"] == "1.0"
+    assert sets(handler)[0]["installer"] == installer
+
+
+def test_npm_obeys_the_machines_own_settings(handler, registry, node):
+    registry.npm("lodash.zip", "exports.from = 'here'")
+    handler.write("prefix/etc/npmrc", f"registry={registry.url}/npm/")
+    env = {"npm_config_registry": None, "npm_config_prefix": handler.cwd / "prefix"}
+    source = "exports.handler = () => require('lodash.zip').from"
+    assert handler.node(source, "--with", "lodash.zip", "--node", node, env=env)["output"] == "here"
+
+
+def test_npm_can_be_told_that_a_registry_keeps_its_tarballs_elsewhere(handler, registry):
+    registry.npm("tiny", "exports.x = 1")
+    dist = registry.packuments["tiny"]["versions"]["1.0.0"]["dist"]
+    dist["tarball"] = dist["tarball"].replace("/npm/", "/")
+    env = {"npm_config_allow_remote": "all", "PATH": SYSTEM_PATH}
+    assert handler.node("exports.handler = () => require('tiny').x", "--with", "tiny", env=env)["output"] == 1
+    registry.npm("by-url", dependencies={"x": dist["tarball"]})
+    assert "from a URL" in failure(handler.node("1", "--with", "by-url", env=env), "dependency")["message"]
+
+
+def test_installers_need_no_writable_home(make_handler, registry):
+    handler = registry.attach(make_handler("user"))
+    registry.npm("tiny", "exports.x = 1")
+    programs = handler.mkdir("programs")
+    shutil.copy(tool("uv", "uv"), programs)
+    handler.home.chmod(0o555)
+    env = {
+        "XDG_CACHE_HOME": None,
+        "HANDLER_CACHE_DIR": handler.sets.parent,
+        "PATH": f"{programs}:{handler.env['PATH']}",
+    }
+    assert handler.python(VERSION, "--with", "tiny", env=env)["output"] == "1.0"
+    assert handler.node("exports.handler = () => require('tiny').x", "--with", "tiny", env=env)["output"] == 1
+    assert {found["installer"] for found in sets(handler)} == {"uv", "npm"}
+
+
+def test_a_cache_that_no_search_path_can_name_is_refused(handler):
+    assert "`:`" in failure(handler.python(VERSION, "--with", "tiny", "--cache-dir", "a:b"), "unavailable")["message"]
 
 
 def test_an_ordinary_user_installs_and_prunes(make_handler, registry):
@@ -91,7 +138,7 @@ def test_the_request_beats_the_source_which_beats_the_base_set(handler, registry
     "header",
     [
         '#!/usr/bin/env python\r\n# /// script\r\n# dependencies = [\r\n#\r\n#   "tiny", # why\r\n# ]\r\n# ///\r\n',
-        '\ufeff# /// script\n# requires-python = ">=3.9"\n# dependencies = ["tiny"]\n# [tool.x]\n# y = 1\n# ///\n# more\n',
+        '\ufeff# /// script\n# requires-python = ">=3.9"\n# dependencies = ["tiny"]\n# [tool.x]\n# ///\n# more\n',
         block("tiny (>=1, <2)", "absent; python_version < '3'") + "# /// other\n# x\n# ///\n",
     ],
 )
@@ -221,7 +268,11 @@ WRITE = """
 import os, subprocess, sys, tiny
 def handler(input):
     folder = os.path.dirname(tiny.__file__)
-    attempts = [lambda: os.chmod(tiny.__file__, 0o666), lambda: open(tiny.__file__, "a"),
+    try:
+        os.chmod(tiny.__file__, 0o666)  # under WASI it neither fails nor does anything
+    except OSError:
+        pass
+    attempts = [lambda: open(tiny.__file__, "a"),
                 lambda: open(folder + "/new.py", "w"), lambda: os.remove(tiny.__file__),
                 lambda: open(folder + "/../../record.json").read()]
     allowed = []
@@ -241,6 +292,7 @@ def test_a_set_is_read_only(handler):
     for flags in cases:
         outcome = handler.python(WRITE, "--with", "tiny", *flags)
         assert outcome["output"] == [[], True], (flags, outcome)
+    assert {path.stat().st_mode & 0o222 for path in handler.sets.glob("*/files/tiny/__init__.py")} == {0}
 
 
 def test_a_cache_that_others_can_write_is_refused(handler):
@@ -326,22 +378,37 @@ def test_a_missing_import_shows_the_lines_to_add(handler, registry, runtime):
         flags = ["--runtime", runtime, "--lang", language, "-e"]
         lines = failure(handler.outcome(*flags, source), "exception")["hint"].split("\n", 1)[1]
         assert handler.outcome(*flags, f"{lines}\n{source}")["output"] == 1
-    hint = handler.python(block("tiny") + "import PIL.Image", "--runtime", runtime)["error"]["hint"]
+    hint = handler.python(block() + "import PIL.Image", "--runtime", runtime)["error"]["hint"]
     assert 'add "pillow" to the source' in hint
-    assert "--with" not in (handler.python("import json.absent", "--runtime", runtime)["error"]["hint"] or "")
+    for source in ("import json.absent", "from json import absent"):
+        assert "--with" not in (handler.python(source, "--runtime", runtime)["error"]["hint"] or "")
 
 
 def test_wasi_compiles_pure_packages_and_refuses_native_ones(handler, registry):
-    optional = "try:\n    from . import fast\nexcept ImportError:\n    fast = None"
-    registry.wheel("optional", optional, files={"optional/fast.abi3.so": ""})
+    optional = "try:\n    from . import fast\nexcept ImportError:\n    pass"
+    files = {"optional/fast.cpython-39-x86_64-linux-gnu.so": "", "optional/broken.py": "print 1"}
+    registry.wheel("optional", f"{optional}\nLARGE = {'x' * 100_000!r}", files=files)
     registry.wheel("native", "from . import core", files={"native/core.abi3.so": ""})
     registry.wheel("on-native", "import native", needs=["native"])
     # The engine's bytecode is not that of the Python that installs.
     wasi = ["--runtime", "wasi", "--python", tool("python-oldest", "python3")]
-    source = "import optional, os\ndef handler(input): return [optional.VERSION, os.path.exists(optional.__cached__)]"
-    assert handler.python(source, "--with", "optional", *wasi)["output"] == ["1.0", True]
-    error = failure(handler.python("import optional.fast", "--with", "optional", *wasi), "exception")
-    assert "optional has native code" in error["hint"]
+    source = "import optional\ndef handler(input): return [optional.VERSION, len(optional.LARGE)]"
+    assert handler.python(NOTHING, "--with", "optional", *wasi)["ok"]
+    # Only the bytecode can now give the answer.
+    module = next(handler.sets.glob("*/files/optional/__init__.py"))
+    module.unlink()
+    module.touch()
+    assert handler.python(source, "--with", "optional", *wasi)["output"] == ["1.0", 100_000]
+    for source in ("import optional.fast", "from optional import fast"):
+        error = failure(handler.python(source, "--with", "optional", *wasi), "exception")
+        assert "optional has native code" in error["hint"]
     for name in ("native", "on-native"):
         error = failure(handler.python(NOTHING, "--with", name, *wasi), "dependency")
         assert error["message"].startswith("native needs native code") and "--runtime process" in error["hint"]
+
+
+def test_wasi_gets_the_versions_for_its_own_python(each_installer, registry):
+    registry.wheel("tiny", version="2.0", python=">=3.14")
+    for runtime, version in (("wasi", "2.0"), ("process", "1.0")):
+        flags = ["--with", "tiny", "--runtime", runtime, "--python", tool("python-oldest", "python3")]
+        assert each_installer.python(VERSION, *flags)["output"] == version

@@ -101,29 +101,47 @@ def test_a_module_that_fails_to_preload_breaks_no_other_call(handler, registry):
         assert [server.run(VERSION, packages=[name, "tiny"], timeout_ms=20000)["output"] for _ in range(6)] == [
             "1.0"
         ] * 6
-    until_warm(server, WAS_LOADED.format("tiny"), packages=["raises", "tiny"])
+    for name in ("raises", "exits"):
+        until_warm(server, WAS_LOADED.format("tiny"), packages=[name, "tiny"])
     assert server.run("import raises", packages=["raises", "tiny"])["error"]["type"] == "ZeroDivisionError"
+    server.stop()
+    wait_until(lambda: not processes_with(str(handler.tmp)))
 
 
 def test_a_package_that_reads_a_variable_as_it_loads_gets_the_calls_own(handler, registry):
     registry.wheel("keyed", "import os\nKEY = os.environ.get('KEY')")
+    registry.wheel("copied", "import os\nKEY = next((os.environ[name] for name in os.environ if name == 'KEY'), None)")
     registry.npm("keyed", "exports.key = process.env.KEY")
     server = Server(handler, "--allow-install")
     for language, source in (
-        ("python", "import keyed\ndef handler(input): return keyed.KEY"),
         ("node", "const { key } = require('keyed'); exports.handler = () => key"),
         ("node", "import keyed from 'keyed'; export default () => keyed.key"),
     ):
         for value in map(str, range(8)):
             assert server.run(source, language, packages=["keyed"], secrets={"KEY": value})["output"] == value
-    until_warm(server, WAS_LOADED.format("tiny"), packages=["tiny"], secrets={"KEY": "unread"})
+    fields = {"packages": ["copied", "keyed", "tiny"], "secrets": {"KEY": "late"}}
+    until_warm(server, WAS_LOADED.format("tiny"), **fields)
+    source = "import copied, keyed\ndef handler(input): return [copied.KEY, keyed.KEY]"
+    assert server.run(source, **fields)["output"] == ["late", "late"]
+
+
+def test_a_package_that_keeps_its_folders_as_it_loads_gets_the_calls_own(handler, registry):
+    registry.wheel("homely", "import os\nFOLDER = os.path.expanduser('~')")
+    registry.wheel("scratchy", "import tempfile\nFOLDER = tempfile.gettempdir()")
+    server, packages = Server(handler, "--allow-install"), ["homely", "scratchy", "tiny"]
+    until_warm(server, WAS_LOADED.format("tiny"), packages=packages)
+    source = "import homely, scratchy\n"
+    source += "def handler(input): return [open(it.FOLDER + '/new', 'w').write('x') for it in (homely, scratchy)]"
+    outcome = server.run(source, packages=packages)
+    assert outcome["output"] == [1, 1], outcome
 
 
 def test_node_spares_load_what_the_source_names(handler, registry):
     registry.npm("stamp", "console.log('loading'); globalThis.loaded = true")
     registry.npm("exits", "process.exit(3)")
     server, fields = Server(handler, "--allow-install"), {"language": "node", "packages": ["stamp", "exits"]}
-    source = "const was = globalThis.loaded === true; require('stamp'); exports.handler = (x) => x.exit ? require('exits') : was"
+    source = "const was = globalThis.loaded === true; require('stamp');\n"
+    source += "exports.handler = (x) => x.exit ? require('exits') : was"
     until_warm(server, source, **fields)
     assert server.run(source, input={"exit": True}, **fields)["exit_code"] == 3
     wait_until(lambda: server.run("import s from 'stamp'; export default () => 1", **fields)["stdout"] == "")

@@ -108,9 +108,6 @@ def test_installing_waits_for_approval_is_outside_the_time_limit_and_can_be_canc
 
 def test_another_user_gets_a_copy_of_the_callers_packages(caller, registry):
     registry.npm("small", "module.exports = 7")
-    # The machine's own npm may take files only from beneath the registry's address.
-    dist = registry.packuments["small"]["versions"]["1.0.0"]["dist"]
-    dist["tarball"] = dist["tarball"].replace("/files/", "/npm/")
     registry.wheel("large", files={"large/data": "x" * 300_000})
     registry.attach(caller, "pip")
     subprocess.run(["chown", "-R", f"--reference={caller.home}", caller.root / "cache"], check=True)

@@ -4,11 +4,13 @@
 
 const childProcess = require("node:child_process");
 const fs = require("node:fs");
+const os = require("node:os");
 const path = require("node:path");
 
 const NO_INSTALLER = 69;
 const OPTIONS = `--ignore-scripts --no-bin-links --no-audit --no-fund --no-update-notifier --no-progress --no-color
-  --no-global --no-dry-run --no-package-lock-only --package-lock --lockfile-version=3 --loglevel=error`.split(/\s+/);
+  --no-global --no-workspaces --no-dry-run --no-package-lock-only --package-lock --lockfile-version=3
+  --loglevel=error`.split(/\s+/);
 const CHATTER = /A complete log of this run|^npm (error|ERR!)( \d+)?\s*$/;
 
 /** @param {string} reason @returns {never} */
@@ -26,6 +28,17 @@ function refusePrograms() {
   Object.assign(childProcess, { spawnSync: refuse, execSync: refuse, execFileSync: refuse });
 }
 
+/** npm fails where it cannot keep its downloads, as with a container's read-only home. */
+function cacheOptions() {
+  try {
+    const usual = path.join(os.homedir(), ".npm");
+    fs.accessSync(fs.existsSync(usual) ? usual : os.homedir(), fs.constants.W_OK);
+    return [];
+  } catch {
+    return process.env.npm_config_cache || process.env.NPM_CONFIG_CACHE ? [] : ["--cache", `${os.tmpdir()}/npm`];
+  }
+}
+
 /** @param {string} folder */
 function install(folder) {
   fs.writeSync(1, "handler-step with npm\n");
@@ -35,14 +48,20 @@ function install(folder) {
     NODE_OPTIONS: `${process.env.NODE_OPTIONS ?? ""} --require ${JSON.stringify(__filename)}`,
     // A recent npm then does not even fetch these.
     npm_config_allow_git: "none",
-    npm_config_allow_remote: "none",
+    npm_config_allow_remote: process.env.npm_config_allow_remote || "none",
     npm_config_allow_file: "none",
     npm_config_allow_directory: "none",
   };
-  const npm = childProcess.spawnSync("npm", ["install", "--prefix", folder, ...OPTIONS], { env, encoding: "utf8" });
+  // With --prefix, npm would look for the machine's settings in the folder too, and so miss its registry.
+  const args = ["install", ...OPTIONS, ...cacheOptions()];
+  const npm = childProcess.spawnSync("npm", args, { cwd: folder, env, encoding: "utf8" });
   if (npm.error && "code" in npm.error && npm.error.code === "ENOENT") fail("there is no npm on PATH", NO_INSTALLER);
-  const lines = `${npm.error?.message ?? npm.stderr}`.split("\n");
-  if (npm.status !== 0) fail(lines.filter((line) => !CHATTER.test(line)).slice(0, 20).join("\n"));
+  const lines = `${npm.error?.message ?? npm.stderr}`.split("\n").filter((line) => line && !CHATTER.test(line));
+  // npm cannot tell such a registry's tarball from a dependency by URL, which is refused later either way.
+  if (lines.some((line) => line.includes("EALLOWREMOTE"))) {
+    lines.push("if your registry keeps its tarballs at another address, set npm_config_allow_remote=all");
+  }
+  if (npm.status !== 0) fail(lines.slice(0, 20).join("\n"));
 }
 
 /** @param {string} folder @returns {Record<string, string>} */

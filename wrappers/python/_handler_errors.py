@@ -45,6 +45,8 @@ def describe(error: BaseException, filename: str) -> dict[str, Any]:
                 fields.setdefault("missing_module", cause.name)
             elif isinstance(cause, KeyError) and _came_from_environ(cause):
                 fields.setdefault("missing_variable", cause.args[0])
+            elif isinstance(cause, ImportError) and (part := getattr(cause, "name_from", None)):
+                fields.setdefault("missing_module", f"{cause.name}.{part}")
             elif isinstance(cause, OSError) and "os_error" not in fields and (found := _os_error(cause)):
                 fields["os_error"] = found
     except Exception:

@@ -152,26 +152,28 @@ def _serve(plan: dict[str, list[Step]]) -> None:
                 os.close(descriptor)
 
 
-def _import_packages(task: dict[str, list[str]]) -> None:
-    """No call waits for this, and if the parent dies of it, calls start their own interpreters."""
-    signals: Any = __import__("_signal")
+def _try_import(module: str, variables: list[str]) -> NoReturn:
+    """Exit with 0 only if the module loads, and keeps nothing of the environment that differs from call to call."""
     environment: Any = type(os.environ)
-    read, late = environment.__getitem__, set(task["variables"])
+    read, late = environment.__getitem__, {*map(os.fsencode, variables), *_own_folders}
+    try:
+        environment.__getitem__ = lambda self, name: os._exit(1) if os.fsencode(name) in late else read(self, name)
+        if variables:
+            environment.__iter__ = lambda _: os._exit(1)
+        __import__("_signal").alarm(_IMPORT_SECONDS)
+        __import__(module)
+        os._exit(0)
+    finally:
+        os._exit(1)
 
-    def read_unless_late(self: object, name: str | bytes) -> object:
-        if os.fsdecode(name) in late:
-            os._exit(0)  # the package would keep a value that calls do not have
-        return read(self, name)
 
-    environment.__getitem__ = read_unless_late
-    signals.alarm(_IMPORT_SECONDS)
+def _import_packages(task: dict[str, list[str]]) -> None:
+    """Each is tried in a fork, and one that fails there is left to the calls. No call waits for this."""
+    __import__("sysconfig").get_config_vars()  # it reads HOME once, for a folder that no call uses
     for module in task["import"]:
-        try:  # noqa: SIM105
+        trial = os.fork() or _try_import(module, task["variables"])
+        if os.waitpid(trial, 0)[1] == 0:
             __import__(module)
-        except BaseException:
-            pass  # a call that needs it meets the same failure
-    signals.alarm(0)
-    environment.__getitem__ = read
 
 
 def main() -> None:
@@ -181,14 +183,14 @@ def main() -> None:
     while os.dup(0) < 8:
         pass
     _handler_main.prepare()
+    # Libraries that start threads on import, as OpenBLAS does, stop them before a fork.
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module="__main__", message=".*multi-threaded")
     for module in modules:
         if module.startswith("--packages="):
             _import_packages(json.loads(module.partition("=")[2]))
         else:
             __import__(module)
     sys.stdout.flush()
-    # Libraries that start threads on import, as OpenBLAS does, stop them before a fork.
-    warnings.filterwarnings("ignore", category=DeprecationWarning, module="__main__", message=".*multi-threaded")
     _serve(_read_plan(plan))
 
 

@@ -59,12 +59,14 @@ def run_pip(arguments: list[str]) -> None:
 
 
 def names_a_registry(prefix: str, files: list[str]) -> bool:
-    setting = re.compile(r"index|find.links", re.IGNORECASE)
-    if any(name.startswith(prefix) and value and setting.search(name) for name, value in os.environ.items()):
+    # Not `index-strategy`, nor the password of an index that some project names.
+    setting = re.compile(r"\W*((default|extra)[-_])?(index([-_]url)?|no[-_]index|find[-_]links)\W*", re.IGNORECASE)
+    variables = (name.removeprefix(prefix) for name, value in os.environ.items() if name.startswith(prefix) and value)
+    if any(map(setting.fullmatch, variables)):
         return True
     for path in [*files, os.environ.get(prefix + "CONFIG_FILE", "")]:
         with contextlib.suppress(OSError), open(os.path.expanduser(path), errors="replace") as file:
-            if any(setting.search(re.split("[#;=:]", line)[0]) for line in file):
+            if any(setting.fullmatch(re.split("[#;=:]", line)[0].replace("pip.", "")) for line in file):
                 return True
     return False
 
@@ -77,10 +79,20 @@ def only_pip_knows_the_registry() -> bool:
     return names_a_registry("PIP_", for_pip) and not names_a_registry("UV_", [f"{root}/uv/uv.toml" for root in roots])
 
 
+def can_make(path: str) -> bool:
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return os.access(path, os.W_OK)
+
+
 def choose_installer() -> tuple[str, list[str]]:
     uv = shutil.which("uv")
     if uv and not only_pip_knows_the_registry():
         options = ["--no-build", "--link-mode=copy", "--no-python-downloads", "--color=never", "--no-progress"]
+        # uv fails where it cannot keep its downloads, as with a container's read-only home.
+        downloads = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "uv")
+        if not can_make(os.path.abspath(os.environ.get("UV_CACHE_DIR") or downloads)):
+            options.append("--no-cache")
         return "uv", [uv, "pip", "install", "--python", sys.executable, *options]
     if find_pip() is None:
         why = "the settings name a registry for pip but none for uv" if uv else "there is no uv on PATH"
@@ -91,9 +103,11 @@ def choose_installer() -> tuple[str, list[str]]:
     return "pip", [sys.executable, "-u", __file__, "pip", "install", *options]
 
 
-def install(folder: str, requirements: list[str]) -> str:
+def install(folder: str, requirements: list[str], other_python: str | None) -> str:
     name, command = choose_installer()
     step(f"with {name}")
+    if other_python:
+        command += ["--python-version", other_python]
     command += ["--target", folder, "--", *requirements]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as installer:
         for line in installer.stdout or ():
@@ -149,10 +163,10 @@ def main() -> None:
         return run_pip(sys.argv[2:])
     task = json.loads(sys.argv[1])
     folder = task["folder"]
-    installer = install(folder, [name + detail for name, detail in task["requirements"]])
+    installer = install(folder, [name + detail for name, detail in task["requirements"]], task["wasi_python"])
     remove_backports(folder)
     contents = describe(folder, {name for name, _ in task["requirements"]})
-    if task["compile"]:
+    if not task["wasi_python"]:
         compile_modules(folder)
     with open(task["report"], "w", encoding="utf-8") as file:
         json.dump({"installer": installer, **contents}, file)

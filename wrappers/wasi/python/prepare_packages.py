@@ -1,19 +1,34 @@
 """The handler that prepares a set of packages for the embedded interpreter: compiles it, or tries to import it."""
 
 import importlib
+import marshal
 import os
-import py_compile
 import traceback
-from importlib.util import cache_from_source
+from importlib.util import MAGIC_NUMBER, cache_from_source, source_hash
+from pathlib import Path
 from typing import Any
+
+# The flags of PEP 552 for bytecode that is used without a look at its source.
+UNCHECKED_HASH = (1).to_bytes(4, "little")
+
+
+def compile_module(path: str) -> None:
+    """`py_compile` makes one write, and fails when WASI takes only the first 64 KiB of it."""
+    source = Path(path).read_bytes()
+    try:
+        code = compile(source, path, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError):
+        return  # a call that imports it meets the same failure
+    target = Path(cache_from_source(path))
+    target.parent.mkdir(exist_ok=True)
+    target.write_bytes(MAGIC_NUMBER + UNCHECKED_HASH + source_hash(source) + marshal.dumps(code))
 
 
 def compile_modules(folder: str) -> None:
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if name != "tests"]
         for path in (os.path.join(parent, name) for name in files if name.endswith(".py")):
-            mode = py_compile.PycInvalidationMode.UNCHECKED_HASH
-            py_compile.compile(path, cache_from_source(path), invalidation_mode=mode, quiet=2)
+            compile_module(path)
 
 
 def find_native_failure(modules: list[str], native: list[str]) -> str | None:

@@ -1,6 +1,6 @@
 //! Says how to declare the package that an import missed.
 
-use super::metadata::comment_sign;
+use super::metadata::{comment_sign, has_block};
 use super::requirement::Requirement;
 use super::wasi::USE_PROCESS;
 use crate::job::Job;
@@ -43,7 +43,7 @@ pub(crate) fn for_missing_module(module: &str, job: &Job) -> Option<String> {
     if wasi {
         hint += "the WASI runtime sees none of this machine's packages, as --runtime process does; ";
     }
-    if super::metadata::declared(language, &job.request.source).is_ok_and(|declared| !declared.is_empty()) {
+    if has_block(language, &job.request.source) {
         return Some(format!("{hint}if the package is named {name}, add \"{name}\" to the source's dependencies"));
     }
     Some(format!(

@@ -154,7 +154,7 @@ impl Install {
             "folder": folder.join(FILES).to_string_lossy(),
             "report": folder.join("contents.json").to_string_lossy(),
             "requirements": order.requirements.iter().map(|it| [&it.name, &it.detail]).collect::<Vec<_>>(),
-            "compile": order.runtime == Runtime::Process,
+            "wasi_python": (order.runtime == Runtime::Wasi).then_some(wasi::PYTHON),
         });
         let script = enclosure.support_dir().join(script.name);
         let argv = vec![interpreter.program.clone().into(), script.into(), task.to_string().into()];

@@ -66,6 +66,10 @@ pub(super) fn declared(language: Language, source: &[u8]) -> Result<Vec<String>,
     Ok(block.dependencies)
 }
 
+pub(super) fn has_block(language: Language, source: &[u8]) -> bool {
+    String::from_utf8_lossy(source).lines().any(|line| uncomment(line, comment_sign(language)) == Some(OPENING))
+}
+
 fn uncomment<'a>(line: &'a str, sign: &str) -> Option<&'a str> {
     let rest = line.trim_end().strip_prefix(sign)?;
     if rest.is_empty() { Some(rest) } else { rest.strip_prefix(' ') }

@@ -192,12 +192,14 @@ impl Host {
     }
 
     /// The sets of packages in the cache, most recently used first. It blocks.
+    #[doc(hidden)]
     pub fn package_sets(&self) -> Result<Vec<PackageSet>, Error> {
         let store = self.store()?;
         store.list().map_err(|why| cache_error(&store, &why))
     }
 
     /// Removes the sets that nothing has used for this long, and gives them. Those in use stay. It blocks.
+    #[doc(hidden)]
     pub fn prune_package_sets(&self, unused_for: Duration) -> Result<Vec<PackageSet>, Error> {
         let store = self.store()?;
         store.prune(unused_for).map_err(|why| cache_error(&store, &why))
@@ -236,8 +238,11 @@ impl Host {
     /// What a set is installed for: in words, and as all that decides which files fit.
     async fn target(&self, language: Language, runtime: Runtime) -> Result<(String, String), Error> {
         if runtime == Runtime::Wasi {
-            let target = if language == Language::Python { "Python 3.14 (WASI)" } else { "JavaScript (WASI)" };
-            return Ok((target.into(), target.into()));
+            let target = match language {
+                Language::Python => format!("Python {} (WASI)", wasi::PYTHON),
+                _ => "JavaScript (WASI)".into(),
+            };
+            return Ok((target.clone(), target));
         }
         let interpreter = self.0.process.interpreter(language).await?;
         let parts = if language == Language::Python { 2 } else { 1 };
@@ -249,6 +254,10 @@ impl Host {
         let cache = self.places().cache.as_ref().ok_or_else(|| {
             Error::unavailable("packages need a cache folder, and HOME is not set").with_hint("pass --cache-dir")
         })?;
+        if cache.to_str().is_none_or(|name| name.contains(':')) {
+            let why = format!("{} cannot be on a search path, which takes only UTF-8 without `:`", cache.display());
+            return Err(Error::unavailable(why).with_hint("give --cache-dir another folder"));
+        }
         Ok(Store(cache.join("packages")))
     }
 }

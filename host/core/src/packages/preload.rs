@@ -8,7 +8,7 @@ use crate::{Language, Policy};
 /// The `--packages` argument of a wrapper, or nothing if there is nothing to import.
 ///
 /// It has the names of the call's variables, never their values. A package that reads one as it loads would miss it,
-/// so the wrapper then leaves the import to the call.
+/// so the wrapper then leaves that import to the call.
 pub(crate) fn argument(
     set: &Set,
     source: &[u8],

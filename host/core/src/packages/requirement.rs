@@ -3,6 +3,10 @@
 use crate::{Error, Language};
 
 const MAX_LENGTH: usize = 512;
+/// The endings that make each installer take a text for a file's name. `lodash.zip` is a package.
+const PYTHON_ARCHIVES: &[&str] =
+    &[".whl", ".zip", ".tar", ".tgz", ".tbz", ".txz", ".tlz", ".gz", ".bz2", ".xz", ".lz", ".lzma", ".zst"];
+const NODE_ARCHIVES: &[&str] = &[".tgz", ".tar", ".tar.gz"];
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Requirement {
@@ -39,12 +43,9 @@ fn is_name(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphanumeric()) && only(text, "._-")
 }
 
-/// Installers take such a text for a file's name.
-fn is_archive(text: &str) -> bool {
+fn is_archive(text: &str, endings: &[&str]) -> bool {
     let text = text.trim_end().to_ascii_lowercase();
-    [".whl", ".zip", ".tar", ".tgz", ".tbz", ".txz", ".tlz", ".gz", ".bz2", ".xz", ".lz", ".lzma", ".zst"]
-        .iter()
-        .any(|extension| text.ends_with(extension))
+    endings.iter().any(|ending| text.ends_with(ending))
 }
 
 /// PEP 508 without URLs: `name[extras] versions ; marker`.
@@ -69,8 +70,8 @@ fn python(text: &str) -> Option<Requirement> {
         && (extras.is_empty() || extras[1..extras.len() - 1].split(',').all(is_name))
         && (versions.is_empty() || versions.split(',').all(is_clause))
         && marker.is_none_or(|marker| !marker.is_empty() && only(marker, " ._-*+<>=!~(),'\""))
-        && !is_archive(name)
-        && !is_archive(versions);
+        && !is_archive(name, PYTHON_ARCHIVES)
+        && !is_archive(versions, PYTHON_ARCHIVES);
     let words: Vec<_> = name.split(['-', '_', '.']).filter(|word| !word.is_empty()).collect();
     let marker = marker.map(|marker| format!("; {marker}")).unwrap_or_default();
     sound.then(|| Requirement {
@@ -89,6 +90,6 @@ fn node(text: &str) -> Option<Requirement> {
     let range_is_sound = detail
         .strip_prefix('@')
         .is_none_or(|range| !range.is_empty() && !range.starts_with(['.', '-', ' ']) && only(range, " ._-*+<>=^~|"));
-    (name_is_sound && range_is_sound && !is_archive(name) && !is_archive(detail))
+    (name_is_sound && range_is_sound && !is_archive(name, NODE_ARCHIVES) && !is_archive(detail, NODE_ARCHIVES))
         .then(|| Requirement { name: name.into(), detail: detail.into() })
 }

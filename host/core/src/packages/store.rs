@@ -45,6 +45,7 @@ pub(super) struct Record {
 
 /// A set of packages in the cache, as [`crate::Host::package_sets`] lists it.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[doc(hidden)]
 #[non_exhaustive]
 pub struct PackageSet {
     /// The name of its folder.
@@ -247,7 +248,8 @@ impl Claim {
         record.bytes = settle(&self.partial.join(FILES))?;
         let file = File::create(self.partial.join(RECORD))?;
         serde_json::to_writer_pretty(&file, &record)?;
-        file.sync_all()?;
+        // After a power cut, a record must not stand beside files that never reached the disk.
+        rustix::fs::syncfs(&file)?;
         fs::rename(&self.partial, &self.folder)
     }
 }

@@ -8,9 +8,11 @@ use tokio_util::sync::CancellationToken;
 use super::store::{Claim, Contents, FILES, Set};
 use crate::{Error, ErrorKind, Host, Json, Language, Limits, Policy, Request, Runtime};
 
+/// The version of the embedded interpreter.
+pub(super) const PYTHON: &str = "3.14";
 pub(super) const USE_PROCESS: &str = "use --runtime process";
 
-/// Compiles the set, and refuses it if it cannot do without its native code. Many packages can.
+/// Refuses a set that cannot do without its native code, as many can, and compiles any other.
 pub(super) async fn prepare(
     host: &Host,
     claim: &Claim,
@@ -20,18 +22,18 @@ pub(super) async fn prepare(
     let set = |writable| {
         claim.preview(Language::Python, writable).map_err(|why| Error::internal(format!("cannot hold a lock: {why}")))
     };
-    run(host, set(true)?, json!({"compile": claim.partial.join(FILES).to_string_lossy()}), stop).await?;
-    if contents.native.is_empty() {
-        return Ok(());
+    if !contents.native.is_empty() {
+        // This does run the packages' code, so it is a call like any other: it can change nothing.
+        let natives: Vec<_> = contents.native.values().flatten().collect();
+        let failed = run(host, set(false)?, json!({"import": contents.modules, "native": natives}), stop).await?;
+        if let Some(module) = failed.parse::<Option<String>>()? {
+            let owner = contents.native.iter().find(|(_, modules)| modules.contains(&module));
+            let name = owner.map_or(&module, |(name, _)| name);
+            let why = format!("{name} needs native code, which the WASI runtime cannot load");
+            return Err(Error::new(ErrorKind::Dependency, why).with_hint(USE_PROCESS));
+        }
     }
-    // This does run the packages' code, so it is a call like any other: it can change nothing.
-    let natives: Vec<_> = contents.native.values().flatten().collect();
-    let failed = run(host, set(false)?, json!({"import": contents.modules, "native": natives}), stop).await?;
-    let Some(module) = failed.parse::<Option<String>>()? else { return Ok(()) };
-    let owner = contents.native.iter().find(|(_, modules)| modules.contains(&module));
-    let name = owner.map_or(&module, |(name, _)| name);
-    Err(Error::new(ErrorKind::Dependency, format!("{name} needs native code, which the WASI runtime cannot load"))
-        .with_hint(USE_PROCESS))
+    run(host, set(true)?, json!({"compile": claim.partial.join(FILES).to_string_lossy()}), stop).await.map(drop)
 }
 
 async fn run(host: &Host, set: Set, input: serde_json::Value, stop: &CancellationToken) -> Result<Json, Error> {
