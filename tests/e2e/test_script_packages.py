@@ -173,6 +173,7 @@ def test_the_tools_install_only_where_that_is_allowed(handler, registry, transpo
     # That they are now in the cache makes no difference.
     handler.user_settings("" if transport == "stdio" else 'python_packages = ["tiny"]')
     with connect(handler, transport, *(["--with", "tiny"] if transport == "stdio" else [])) as tools:
+        wait_until(lambda: ["tiny"] in [found["requested"] for found in sets(handler)])
         listed = tools.list()["run_python"]
         assert "packages" not in listed.input_schema["properties"]
         assert "Python has these packages: tiny." in listed.description

@@ -14,6 +14,7 @@ use super::exec::packages;
 use super::session::settings::sessions_builder;
 use crate::exit::invalid;
 use crate::flags::PolicyFlags;
+use crate::print;
 use crate::settings::{Settings, section};
 use crate::signals::Signals;
 
@@ -62,6 +63,14 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
     let host = settings.host_builder_with_data(policy, data).build();
     super::block_on(async {
         let mut signals = Signals::catch()?;
+        // Beside the calls, as a client waits only briefly for its handshake, and a cancel would restart the install.
+        let installer = host.clone();
+        tokio::spawn(async move {
+            match packages::install_base(&installer, &args.packages, ScriptLanguage::Python).await {
+                Err(error) if error.kind != ErrorKind::Cancelled => print::error(&error),
+                _ => {}
+            }
+        });
         // Every client has a session 0, and they cannot share a transcript.
         let sessions = sessions_builder(&settings, host.clone())?.transcripts(None).build();
         let mut code = ExitCode::SUCCESS;

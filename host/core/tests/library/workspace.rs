@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use handler_host::workspace::{Script, Workspace};
-use handler_host::{ErrorKind, Host, HostBuilder, Places, Policy};
+use handler_host::{ErrorKind, Host, HostBuilder, Language, Places, Policy};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -78,6 +78,18 @@ async fn a_host_that_refuses_execution_saves_nothing() {
     let fixture = Fixture::new(Host::builder().refuse_execution("no"));
     for script in [Script::python("1"), Script::shell("true").runner("sh")] {
         assert_eq!(fixture.workspace.run(script).await.unwrap_err().kind, ErrorKind::Denied);
+    }
+    assert!(!fixture.root.path().join("data").exists());
+}
+
+#[tokio::test]
+async fn packages_that_a_script_may_not_have_are_refused_before_it_is_saved() {
+    let fixture = Fixture::new(Host::builder());
+    let declares = Script::python("# /// script\n# dependencies = ['a']\n# ///\n1");
+    assert_eq!(fixture.workspace.clone().with_install(false).run(declares).await.unwrap_err().kind, ErrorKind::Denied);
+    let with = |language| Script::shell("true").package(language, "a");
+    for script in [with(Language::Wasm), with(Language::Python).runner("sh")] {
+        assert_eq!(fixture.workspace.run(script).await.unwrap_err().kind, ErrorKind::InvalidRequest);
     }
     assert!(!fixture.root.path().join("data").exists());
 }

@@ -105,7 +105,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
         let mut signals = Signals::catch()?;
         let work = async {
             tokio::select! {
-                installed = agent.executor.install_base(&packages, language) => installed?,
+                installed = exec::packages::install_base(&agent.executor.host, &packages, language) => installed?,
                 signal = signals.next() => return Err(Stopped::Signal(signal)),
             }
             agent.work(transcript, &mut signals).await

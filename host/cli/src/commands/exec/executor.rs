@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use handler_host::workspace::{Report, Saved, Script, ScriptLanguage, Workspace};
-use handler_host::{Error, ErrorKind, Host, Language, LogStream, Policy, Request};
+use handler_host::{Error, ErrorKind, Host, LogStream, Policy};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -66,7 +66,7 @@ impl From<Error> for Stopped {
 }
 
 pub(crate) struct Executor {
-    host: Host,
+    pub(crate) host: Host,
     workspace: Workspace,
     ask: bool,
     runner: Option<PathBuf>,
@@ -82,16 +82,6 @@ impl Executor {
         let runner = own.runner.clone().map(|Program(path)| path);
         let user = own.user.as_deref().map(|name| OtherUser::new(name, settings, &host, runner.as_deref()));
         Ok(Self { user: user.transpose()?, ask: own.ask.unwrap_or(false), host, workspace, runner })
-    }
-
-    /// Installs the base sets of these packages' languages now, so that a wrong name is not blamed on a script.
-    pub(crate) async fn install_base(&self, packages: &[String], script: ScriptLanguage) -> Result<(), Error> {
-        for language in [Language::Python, Language::Node] {
-            if packages.iter().any(|package| packages::locate(package, script).0 == language) {
-                self.host.install(Request::new(language, "0")).await?;
-            }
-        }
-        Ok(())
     }
 
     pub(crate) async fn run(&self, job: Job, echo: Echo, signals: &mut Signals) -> Result<Report, Stopped> {

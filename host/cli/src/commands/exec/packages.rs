@@ -1,7 +1,7 @@
 //! `--with` for scripts, which may start either interpreter, and what a model is told of packages.
 
-use handler_host::Language;
 use handler_host::workspace::ScriptLanguage;
+use handler_host::{Error, Host, Language, Request};
 
 use crate::settings::Settings;
 
@@ -21,6 +21,16 @@ pub(crate) fn add_to_base(settings: &mut Settings, packages: &[String], script: 
         let base = if language == Language::Node { &mut host.node_packages } else { &mut host.python_packages };
         base.get_or_insert_default().push(name.into());
     }
+}
+
+/// Installs the base sets that these were added to, so that no script waits for that or is blamed for a wrong name.
+pub(crate) async fn install_base(host: &Host, packages: &[String], script: ScriptLanguage) -> Result<(), Error> {
+    for language in [Language::Python, Language::Node] {
+        if packages.iter().any(|package| locate(package, script).0 == language) {
+            host.install(Request::new(language, "0")).await?;
+        }
+    }
+    Ok(())
 }
 
 /// Tells a model which packages it has, and how to get more.
