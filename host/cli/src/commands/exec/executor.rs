@@ -190,6 +190,10 @@ impl Output {
         let _ = self.stop.subscribe().wait_for(Option::is_some).await;
     }
 
+    pub(super) fn is_stopped(&self) -> bool {
+        self.stop.borrow().is_some()
+    }
+
     /// Writes on another thread, so that a stalled pipe holds up neither signals nor time limits.
     pub(super) async fn write(&self, stream: LogStream, bytes: Vec<u8>) {
         let to_stdout = stream == LogStream::Stdout && self.echo == Echo::Through;

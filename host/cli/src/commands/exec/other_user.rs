@@ -114,9 +114,10 @@ impl OtherUser {
 
     pub(super) async fn run(&self, job: Job, saved: &mut Saved, output: &Output) -> Result<Report, Error> {
         // The registries' settings and passwords are ours, and stay with us.
+        let cancelled = || Error::new(ErrorKind::Cancelled, "the script was cancelled");
         let sets = tokio::select! {
             sets = saved.install() => sets?,
-            () = output.stopped() => return Err(Error::new(ErrorKind::Cancelled, "the script was cancelled")),
+            () = output.stopped() => return Err(cancelled()),
         };
         let parcels: Vec<_> = sets.into_iter().map(Parcel::list).collect::<Result<_, _>>().map_err(not_handed_over)?;
         let failed = |why: &dyn std::fmt::Display| {
@@ -156,6 +157,10 @@ impl OtherUser {
         };
         let result = tokio::select! { result = listen => result, never = hold_open => never };
         let ended = child.wait_with_output().await.map_err(|why| failed(&why))?;
+        // What the other process makes of an order that was cut short is not the cause.
+        if output.is_stopped() && !matches!(result, Some(Ok(_))) {
+            return Err(cancelled());
+        }
         result.unwrap_or_else(|| match String::from_utf8_lossy(&ended.stderr).trim() {
             "" => Err(failed(&ended.status)),
             said => Err(failed(&said)),
