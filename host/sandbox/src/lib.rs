@@ -10,6 +10,7 @@ mod error;
 mod filter;
 #[cfg(test)]
 mod fuzz;
+mod gauge;
 mod layout;
 mod paths;
 mod plan;
@@ -18,6 +19,8 @@ mod protocol;
 mod sandbox;
 mod socket;
 mod spec;
+#[path = "../supervisor/status.rs"]
+mod status;
 mod sys;
 mod tree;
 

@@ -85,7 +85,7 @@ impl Sandbox {
         };
         let broker = spec.needs_broker().then(|| registry.clone());
         let (keeper, alive) = launch(&setup, broker).map_err(|why| Error::supervisor("start the supervisor", why))?;
-        let failure = match socket::receive(keeper.as_fd(), true) {
+        let failure = match socket::receive(keeper.as_fd(), true).map(|(event, _)| event) {
             Ok(Event::Ready) => {
                 let parent_log = OnceLock::new();
                 return Ok(Self(Arc::new(Shared { keeper, home: setup.home, spec, registry, parent_log, alive })));
@@ -144,11 +144,11 @@ impl Sandbox {
     pub fn spawn(&self, leader: Leader, slots: &[Option<BorrowedFd>]) -> Result<Tree, Error> {
         let failed = |why| Error::supervisor("reach the supervisor", why);
         let (ours, theirs) = socket::pair().map_err(failed)?;
-        let tree = Tree::new(self.clone(), paths::random_name(), ours);
+        let tree = Tree::new(self.clone(), paths::random_name(), ours).map_err(failed)?;
         let command = if let Leader::Exec(command) = leader { Some(command.into()) } else { None };
         let request =
             Request::Spawn { name: tree.name().into(), command, slots: slots.iter().map(Option::is_some).collect() };
-        let fds: Vec<_> = [theirs.as_fd()].into_iter().chain(slots.iter().flatten().copied()).collect();
+        let fds: Vec<_> = [theirs.as_fd(), tree.timer()].into_iter().chain(slots.iter().flatten().copied()).collect();
         self.ask(&request, &fds).map_err(failed)?;
         Ok(tree)
     }
@@ -158,7 +158,7 @@ impl Sandbox {
         let nothing = Command { argv: vec![self.support_dir().into()], env: Vec::new() };
         let tree = self.spawn(Leader::Exec(&nothing), &[])?;
         loop {
-            match socket::receive(tree.as_fd(), true) {
+            match socket::receive(tree.as_fd(), true).map(|(event, _)| event) {
                 Ok(Event::Ready) => {}
                 Ok(Event::Failed { stage: protocol::Stage::Program, .. }) => return Ok(()),
                 Ok(Event::Failed { stage, message }) => return Err(Error::at(stage, message)),

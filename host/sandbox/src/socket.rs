@@ -1,11 +1,12 @@
 //! Messages with descriptors, between the host and the supervisor.
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::net::{
-    AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, SocketFlags, SocketType,
 };
 
 use crate::protocol::{self, Event};
@@ -24,16 +25,23 @@ pub(crate) fn send(socket: BorrowedFd, message: &[u8], fds: &[BorrowedFd]) -> io
     Ok(rustix::io::retry_on_intr(&mut send).map(drop)?)
 }
 
-/// The next event. Fails with `WouldBlock` if there is none yet and `wait` is false.
-pub(crate) fn receive(socket: BorrowedFd, wait: bool) -> io::Result<Event> {
-    let (mut buffer, flags) = ([0; 8192], if wait { RecvFlags::empty() } else { RecvFlags::DONTWAIT });
+/// The next event, and any descriptor that came with it. Fails with `WouldBlock` if there is none yet and `wait` is false.
+pub(crate) fn receive(socket: BorrowedFd, wait: bool) -> io::Result<(Event, Option<OwnedFd>)> {
+    let flags = RecvFlags::CMSG_CLOEXEC | if wait { RecvFlags::empty() } else { RecvFlags::DONTWAIT };
+    let (mut buffer, mut space) = ([0; 8192], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut rights = RecvAncillaryBuffer::new(&mut space);
     loop {
-        match rustix::net::recv(socket, &mut buffer[..], flags) {
+        match rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut buffer)], &mut rights, flags) {
             // A supervisor that exits with orders unread resets the socket, but its last words are still there.
             Err(rustix::io::Errno::INTR | rustix::io::Errno::CONNRESET) => {}
             Err(why) => return Err(why.into()),
-            Ok((length, _)) => {
-                return protocol::decode(&buffer[..length]).ok_or_else(|| io::Error::other("it has ended"));
+            Ok(message) => {
+                let fd = rights.drain().find_map(|extra| match extra {
+                    RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+                    _ => None,
+                });
+                let event = protocol::decode(&buffer[..message.bytes]);
+                return event.map(|event| (event, fd)).ok_or_else(|| io::Error::other("it has ended"));
             }
         }
     }

@@ -3,6 +3,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use libc::{seccomp_notif, seccomp_notif_addfd, seccomp_notif_resp};
 use tokio::io::Interest;
@@ -30,6 +31,15 @@ pub fn owned_async_fd(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<Own
 
 fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// The processor time of all of a process's threads.
+pub(crate) fn processor_time(pid: u32) -> io::Result<Duration> {
+    // The clock's number as `clock_getcpuclockid` makes it, without that function's own system call.
+    let (clock, mut time) = ((!(pid as libc::clockid_t) << 3) | 2, libc::timespec::default());
+    // SAFETY: the call fills in a `timespec`.
+    check(unsafe { libc::clock_gettime(clock, &mut time) })?;
+    Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
 pub(crate) fn receive_notification(listener: BorrowedFd) -> io::Result<seccomp_notif> {

@@ -5,11 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+use crate::gauge::Gauge;
 use crate::protocol::{self, Cause, Measures, Order, SCRATCH_FOLDERS};
-use crate::{Error, Gate, Sandbox, socket};
+use crate::{Error, Gate, Sandbox, lock, socket};
 
 /// The limits that the supervisor holds a tree to.
 #[derive(Debug, Clone, Copy)]
@@ -20,8 +23,6 @@ pub struct Caps {
     pub tasks: u64,
     /// Bytes of scratch space.
     pub scratch: u64,
-    /// Time from now. It holds even while the host is stalled.
-    pub timeout: Option<Duration>,
 }
 
 /// What a tree has used since it started.
@@ -54,8 +55,9 @@ pub enum End {
 #[derive(Debug)]
 pub enum Event {
     /// The scratch space exists and the leader is about to run. Before this, none of the tree's code has run.
+    /// It may come twice.
     Started,
-    /// The answer to [`Tree::measure`] and [`Tree::finish`].
+    /// The answer to [`Tree::measure`].
     Measured(Usage),
     /// Every process is dead. The scratch space stays until the tree is dropped.
     Ended(End, Usage),
@@ -68,14 +70,31 @@ pub enum Event {
 /// Its descriptor is readable when there is an event. An order to a tree that has ended does nothing.
 pub struct Tree {
     socket: OwnedFd,
+    /// The watcher holds it too, and ends the tree when it fires.
+    timer: OwnedFd,
+    leader: Mutex<Option<Hold>>,
     name: String,
     sandbox: Sandbox,
 }
 
+enum Hold {
+    Pidfd(OwnedFd),
+    Gauge(Gauge),
+}
+
 impl Tree {
-    pub(crate) fn new(sandbox: Sandbox, name: String, socket: OwnedFd) -> Self {
+    /// For this long after [`Self::watch`] the supervisor has measured nothing, and so knows no more than
+    /// [`Self::leader_usage`] does.
+    pub const FIRST_SAMPLE: Duration = protocol::BUSY_INTERVAL;
+
+    pub(crate) fn new(sandbox: Sandbox, name: String, socket: OwnedFd) -> io::Result<Self> {
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         sandbox.0.registry.add(&name, sandbox.0.home.join(&name));
-        Self { socket, name, sandbox }
+        Ok(Self { socket, timer, leader: Mutex::default(), name, sandbox })
+    }
+
+    pub(crate) fn timer(&self) -> BorrowedFd<'_> {
+        self.timer.as_fd()
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -105,20 +124,55 @@ impl Tree {
 
     /// Starts to enforce limits. Call it before the tree gets any untrusted code.
     pub fn watch(&self, caps: Caps) {
-        let timeout_ms = caps.timeout.map(|timeout| u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX));
         self.order(&Order::Watch {
-            caps: protocol::Caps { memory: caps.memory, tasks: caps.tasks, scratch: caps.scratch, timeout_ms },
+            caps: protocol::Caps { memory: caps.memory, tasks: caps.tasks, scratch: caps.scratch },
         });
     }
 
-    /// Asks for [`Event::Measured`], and lifts the time limit.
+    /// Ends the tree after this long, even while the host is stalled.
+    pub fn limit_time(&self, timeout: Duration) {
+        // Zero would stop the timer, and the kernel takes any longer time as "never".
+        self.set_timer(timeout.clamp(Duration::from_nanos(1), Duration::from_secs(i32::MAX as u64)));
+    }
+
+    /// Lifts the time limit, and says whether it had yet to pass.
+    pub fn lift_time_limit(&self) -> bool {
+        self.set_timer(Duration::ZERO).is_some_and(|left| left != Timespec::default())
+    }
+
+    /// Gives the time that was left on it.
+    fn set_timer(&self, time: Duration) -> Option<Timespec> {
+        let setting = Itimerspec { it_interval: Timespec::default(), it_value: time.try_into().ok()? };
+        Some(rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting).ok()?.it_value)
+    }
+
+    /// What the leader alone has used, and its memory in use now, without a word to the supervisor.
+    ///
+    /// Gives none before [`Event::Started`] has been read, after the leader's exit, and where `/proc` hides it.
+    pub fn leader_usage(&self) -> Option<(Usage, u64)> {
+        self.prepare_to_measure();
+        match lock(&self.leader).as_ref()? {
+            Hold::Gauge(gauge) => gauge.read(),
+            Hold::Pidfd(_) => None,
+        }
+    }
+
+    /// Does the slow part of the first [`Self::leader_usage`] now.
+    pub fn prepare_to_measure(&self) {
+        let mut leader = lock(&self.leader);
+        if let Some(Hold::Pidfd(pidfd)) = &*leader {
+            *leader = Gauge::open(pidfd).map(Hold::Gauge);
+        }
+    }
+
+    /// Asks for [`Event::Measured`].
     pub fn measure(&self) {
         self.order(&Order::Measure);
     }
 
-    /// As [`Self::measure`], then as [`Self::kill`].
-    pub fn finish(&self) {
-        self.order(&Order::Finish);
+    /// Has every process killed and the scratch space removed now, as a drop does. No event follows.
+    pub fn discard(&self) {
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
     }
 
     /// Kills every process, which leads to [`Event::Ended`].
@@ -142,7 +196,13 @@ impl Tree {
             cpu: Duration::from_nanos(measures.cpu_ns),
             peak_memory: measures.peak_memory,
         };
-        Some(match socket::receive(self.socket.as_fd(), false) {
+        let received = socket::receive(self.socket.as_fd(), false).map(|(event, pidfd)| {
+            if let Some(pidfd) = pidfd {
+                *lock(&self.leader) = Some(Hold::Pidfd(pidfd));
+            }
+            event
+        });
+        Some(match received {
             Ok(protocol::Event::Ready) => Event::Started,
             Ok(protocol::Event::Measured { measures }) => Event::Measured(usage(measures)),
             Ok(protocol::Event::Ended { cause, measures }) => Event::Ended(cause.into(), usage(measures)),

@@ -34,14 +34,14 @@ pub(crate) fn run(setup: &Setup, owner: (u32, u32), host: OwnedFd, broker: Optio
     let _ = sys::send(host.as_fd(), &protocol::encode(&Event::Ready), &[]);
     while let Some((message, fds)) = sys::receive(host.as_fd(), MAX_REQUEST) {
         let mut fds = fds.into_iter();
-        match (protocol::decode(&message), fds.next()) {
-            (Some(Request::StartParent { command }), Some(log)) => keeper.start_parent(&command, log),
-            (Some(Request::Spawn { name, command, slots }), Some(socket)) => match keeper.fork_watcher() {
+        match (protocol::decode(&message), fds.next(), fds.next()) {
+            (Some(Request::StartParent { command }), Some(log), None) => keeper.start_parent(&command, log),
+            (Some(Request::Spawn { name, command, slots }), Some(socket), Some(timer)) => match keeper.fork_watcher() {
                 Ok(Some(_)) => {}
                 Ok(None) => {
                     drop(host);
                     let slots = slots.iter().map(|given| given.then(|| fds.next()).flatten()).collect();
-                    watcher::run(&keeper, &name, command, slots, socket)
+                    watcher::run(&keeper, &name, command, slots, socket, timer)
                 }
                 Err(Failure { stage, message }) => {
                     let _ = sys::send(socket.as_fd(), &protocol::encode(&Event::Failed { stage, message }), &[]);

@@ -15,6 +15,7 @@ mod mounts;
 mod networks;
 mod numbers;
 mod protocol;
+mod status;
 mod sys;
 mod usage;
 mod watcher;

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use crate::status::field;
 use crate::sys::{self, Reaped};
 
 /// A process, held by its entry in `/proc`.
@@ -52,11 +53,6 @@ impl Process {
     pub(crate) fn signal(&self, signal: usize, group: bool) {
         let _ = sys::send_signal(self.entry.as_fd(), signal, group);
     }
-}
-
-/// The number after `name` at the start of a line, as in `/proc/PID/status`.
-pub(crate) fn field(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.trim_start().strip_prefix(name)?.split_ascii_whitespace().next()?.parse().ok())
 }
 
 /// A process that a parent forked for this tree, and that is therefore no descendant of the watcher.

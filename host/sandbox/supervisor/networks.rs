@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
-use crate::members::field;
+use crate::status::field;
 use crate::sys;
 
 /// A queue of unused namespaces, which all of a keeper's watchers share.

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// The folder, within a sandbox's home, of its read-only support files.
 pub(crate) const SUPPORT: &str = "support";
@@ -12,6 +13,8 @@ pub(crate) const SCRATCH_FOLDERS: [&str; 3] = ["work", "home", "tmp"];
 pub(crate) const NAMESPACES: [&str; 4] = ["pid", "mnt", "ipc", "net"];
 /// Landlock's rights to run and read files and to list folders.
 pub(crate) const LANDLOCK_READ: u64 = 0b1101;
+/// How long a watcher waits before it first measures a whole tree, and at least between later samples.
+pub(crate) const BUSY_INTERVAL: Duration = Duration::from_millis(5);
 
 pub(crate) trait Wire: Sized {
     fn put(&self, out: &mut Vec<u8>);
@@ -204,8 +207,8 @@ wire_enum! {
     Request {
         /// Comes with a file for the parent's errors.
         0 StartParent { command: Command },
-        /// Comes with the tree's socket, then a descriptor for each slot that is true; the others get `/dev/null`.
-        /// With no command, the parent forks the leader.
+        /// Comes with the tree's socket, the timer that ends it, then a descriptor for each slot that is true; the
+        /// others get `/dev/null`. With no command, the parent forks the leader.
         1 Spawn { name: PathBuf, command: Option<Command>, slots: Vec<bool> },
     }
 }
@@ -216,7 +219,6 @@ wire_struct! {
         memory: u64,
         tasks: u64,
         scratch: u64,
-        timeout_ms: Option<u64>,
     }
 }
 
@@ -224,12 +226,10 @@ wire_enum! {
     /// From the host to a watcher. Closing the socket kills the tree and removes its scratch space.
     Order {
         0 Watch { caps: Caps },
-        /// Answers with `Measured`, and lifts the time limit.
+        /// Answers with `Measured`.
         1 Measure,
-        /// As `Measure`, then kills.
-        2 Finish,
-        3 Kill,
-        4 Terminate,
+        2 Kill,
+        3 Terminate,
     }
 }
 
@@ -273,6 +273,7 @@ wire_enum! {
     #[derive(Debug)]
     Event {
         /// From the keeper, the sandbox can start trees. From a watcher, the leader is about to run.
+        /// A watcher adds the leader's pidfd, or says it again with that once there is one.
         0 Ready,
         1 Failed { stage: Stage, message: String },
         2 Measured { measures: Measures },

@@ -8,11 +8,11 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use crate::cell::Cell;
-use crate::members::{Members, Process, field};
-use crate::protocol::{Caps, Cause, Measures};
+use crate::members::{Members, Process};
+use crate::protocol::{BUSY_INTERVAL, Caps, Cause, Measures};
+use crate::status::{RESIDENT, field};
 use crate::{folders, sys};
 
-const BUSY_INTERVAL: Duration = Duration::from_millis(5);
 const IDLE_INTERVAL: Duration = Duration::from_millis(40);
 const FILES_INTERVAL: Duration = Duration::from_millis(50);
 /// `/proc` counts time in hundredths of a second on every machine.
@@ -49,7 +49,6 @@ impl Memory {
     }
 }
 
-const RESIDENT: [&str; 3] = ["RssAnon:", "VmSwap:", "RssShmem:"];
 const PROPORTIONAL: [&str; 3] = ["Pss_Anon:", "SwapPss:", "Pss_Shmem:"];
 
 impl Meter {

@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::cell::Cell;
 use crate::keeper::Keeper;
@@ -29,7 +29,6 @@ struct Watcher {
     /// Readable once a forked leader has exited, in case nobody is left to report that.
     leader_exit: Option<OwnedFd>,
     meter: Option<Meter>,
-    deadline: Option<Instant>,
     measures: Measures,
     /// The processor time of the members that were reaped here.
     ended_ns: u64,
@@ -41,6 +40,7 @@ pub(crate) fn run(
     command: Option<Command>,
     slots: Vec<Option<OwnedFd>>,
     host: OwnedFd,
+    timer: OwnedFd,
 ) -> ! {
     let clean_up = || folders::remove(keeper.home.as_fd(), name.as_os_str());
     let mut watcher = match Watcher::start(keeper, name, command, slots, host.as_fd()) {
@@ -50,7 +50,7 @@ pub(crate) fn run(
             failure.report(host.as_fd())
         }
     };
-    let cause = watcher.watch();
+    let cause = watcher.watch(timer.as_fd());
     let all_dead = watcher.members.kill_all();
     watcher.count_reaped();
     watcher.tell(&Event::Ended { cause, measures: watcher.measures });
@@ -80,54 +80,44 @@ impl Watcher {
         let pair = sys::socket_pair(0).step(Stage::Supervisor, "open a socket")?;
         let cell = Cell::make(keeper, name, Role::Leader)?;
         let mut members = Members::of_this_process().step(Stage::Supervisor, "list children through /proc")?;
-        let ready = || drop(sys::send(host.as_fd(), &protocol::encode(&Event::Ready), &[]));
-        command.iter().for_each(|_| ready());
+        let ready = |pidfd: &[BorrowedFd]| drop(sys::send(host.as_fd(), &protocol::encode(&Event::Ready), pidfd));
+        command.iter().for_each(|_| ready(&[]));
         let (leader, reports, leader_exit) = match command {
             Some(command) => match sys::fork(0).step(Stage::Supervisor, "fork")? {
                 None => launch::exec(keeper, &cell, Role::Leader, &command, slots).report(host.as_fd()),
                 Some(pid) => {
                     drop(slots);
+                    sys::pidfd(pid).iter().for_each(|pidfd| ready(&[pidfd.as_fd()]));
                     (Process::open(pid).step(Stage::Supervisor, "open the leader's /proc entry")?, None, None)
                 }
             },
             None => {
                 let reports = ask_parent(keeper, &cell, slots, pair).step(Stage::Parent, "reach the warm parent")?;
                 let (leader, leader_exit) = meet_leader(reports.as_fd(), host.as_fd(), &mut members)?;
-                ready();
+                ready(&[leader_exit.as_fd()]);
                 let _ = sys::send(reports.as_fd(), b"go", &[]);
                 (leader, Some(reports), Some(leader_exit))
             }
         };
         let measures = Measures::default();
-        Ok(Self {
-            host,
-            cell,
-            members,
-            leader,
-            reports,
-            leader_exit,
-            meter: None,
-            deadline: None,
-            measures,
-            ended_ns: 0,
-        })
+        Ok(Self { host, cell, members, leader, reports, leader_exit, meter: None, measures, ended_ns: 0 })
     }
 
     fn tell(&self, event: &Event) {
         let _ = sys::send(self.host.as_fd(), &protocol::encode(event), &[]);
     }
 
-    /// Returns when the tree must die.
-    fn watch(&mut self) -> Cause {
+    /// Returns when the tree must die. The host sets and stops the timer, without waking this process.
+    fn watch(&mut self, timer: BorrowedFd) -> Cause {
         loop {
-            let wake = [self.meter.as_ref().map(|meter| meter.next_sample), self.deadline].into_iter().flatten().min();
+            let wait = self.meter.as_ref().map(|meter| meter.next_sample.saturating_duration_since(Instant::now()));
             let forked_end = self.reports.as_ref().or(self.leader_exit.as_ref()).map(AsFd::as_fd);
-            let fds = [Some(self.host.as_fd()), Some(self.members.child_signals()), forked_end];
-            let [order, child, forked_end] =
-                sys::poll(fds, wake.map(|at| at.saturating_duration_since(Instant::now())));
+            let fds = [Some(self.host.as_fd()), Some(self.members.child_signals()), forked_end, Some(timer)];
+            let [order, child, forked_end, late] = sys::poll(fds, wait);
             let cause = (order.then(|| self.obey()).flatten())
                 .or_else(|| child.then(|| self.reap()).flatten())
                 .or_else(|| forked_end.then(|| self.read_report()).flatten())
+                .or_else(|| late.then(|| self.end_for(Cause::Timeout)))
                 .or_else(|| self.check_limits());
             if let Some(cause) = cause {
                 return cause;
@@ -142,23 +132,18 @@ impl Watcher {
         };
         match order {
             Order::Watch { caps } => {
-                self.deadline = caps.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
                 self.meter = Some(Meter::new(caps));
                 None
             }
-            Order::Measure | Order::Finish => {
-                self.deadline = None;
+            Order::Measure => {
                 let in_use = usage::measure_leader(&self.leader, &mut self.measures);
                 if self.meter.as_ref().is_some_and(|meter| in_use > meter.caps.memory) && self.sample().is_some() {
                     return Some(Cause::Memory);
                 }
                 self.tell(&Event::Measured { measures: self.measures });
-                matches!(order, Order::Finish).then_some(Cause::Killed)
+                None
             }
-            Order::Kill => {
-                usage::measure_leader(&self.leader, &mut self.measures);
-                Some(Cause::Killed)
-            }
+            Order::Kill => Some(self.end_for(Cause::Killed)),
             Order::Terminate => {
                 // An interactive shell ignores TERM but obeys HUP, and a stopped job must run to act on either.
                 self.members.signal_all(&[sys::SIGTERM, sys::SIGCONT]);
@@ -195,13 +180,14 @@ impl Watcher {
         Some(Cause::Exited { status: Some(status) })
     }
 
+    /// Takes the leader's figures while it still has them.
+    fn end_for(&mut self, cause: Cause) -> Cause {
+        usage::measure_leader(&self.leader, &mut self.measures);
+        cause
+    }
+
     fn check_limits(&mut self) -> Option<Cause> {
-        let now = Instant::now();
-        if self.deadline.is_some_and(|deadline| now >= deadline) {
-            usage::measure_leader(&self.leader, &mut self.measures);
-            return Some(Cause::Timeout);
-        }
-        self.meter.as_ref().filter(|meter| now >= meter.next_sample)?;
+        self.meter.as_ref().filter(|meter| Instant::now() >= meter.next_sample)?;
         self.sample()
     }
 

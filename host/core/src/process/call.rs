@@ -4,7 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cap_std::fs::Dir;
 use handler_sandbox::{self as sandbox, Caps, End, Event, Network, Tree, Usage};
@@ -59,8 +59,12 @@ pub(super) async fn serve(
     let (usage, started) = (call.usage, call.exchange.events.started);
     drop(call);
 
+    // The leader's own figures may be below those of its whole tree after an earlier call.
+    let earlier = worker.state.used;
+    let usage =
+        usage.map(|now| Usage { cpu: now.cpu.max(earlier.cpu), peak_memory: now.peak_memory.max(earlier.peak_memory) });
     let ending = &mut served.ending;
-    ending.cpu = usage.map(|usage| usage.cpu.saturating_sub(worker.state.charged));
+    ending.cpu = usage.map(|usage| usage.cpu - earlier.cpu);
     ending.peak_memory = usage.map(|usage| usage.peak_memory).filter(|bytes| *bytes > 0);
     ending.refused_hosts = worker.state.gate.as_ref().map(|gate| gate.take_refused()).unwrap_or_default();
     if let (Err(error), false) = (&mut ending.result, ending.refused_hosts.is_empty()) {
@@ -69,7 +73,7 @@ pub(super) async fn serve(
         error.hint = Some(own + &hints::for_refused_hosts(&ending.refused_hosts));
     }
     (worker.state.started, worker.state.loaded) = (started, true);
-    worker.state.charged = usage.unwrap_or_default().cpu;
+    worker.state.used = usage.unwrap_or_default();
     Ok(served)
 }
 
@@ -94,23 +98,31 @@ impl Call<'_> {
             }
         }
         self.send(state);
+        let sent = Instant::now();
         let stop = self.exchange.run().await;
         let answered = matches!(stop, Stop::Answered(_));
-        let mut reusable =
-            request.reuse.is_some() && matches!(&stop, Stop::Answered(frame) if frame.tag == Tag::Result);
-        match &stop {
-            Stop::Answered(_) if reusable => self.tree.measure(),
-            Stop::Answered(_) => self.tree.finish(),
-            Stop::Fault(_) => self.tree.kill(),
-            Stop::Tree(_) => {}
-        }
         let mut ending = self.word(stop)?;
         let mut has_files = has_entries(&self.work);
-        reusable &= ending.result.is_ok() && !has_files && !job.policy.keep;
+        let reusable = (request.reuse.is_some() && answered && ending.result.is_ok())
+            && !(has_files || job.policy.keep)
+            && self.tree.lift_time_limit();
         // A clean result need not wait for the kill, unless what still runs could change files that the caller reads.
         let until_dead = !reusable && (!answered || has_files || writes_outside || job.policy.keep);
-        if let Some(limit) = self.settle(until_dead).await.filter(|_| answered) {
-            ending = limit_ending(limit, job);
+        if !until_dead && sent.elapsed() < Tree::FIRST_SAMPLE {
+            self.usage = self.usage.or_else(|| self.measure_here());
+        }
+        if self.usage.is_none() {
+            if answered {
+                self.tree.measure()
+            } else {
+                self.tree.kill()
+            }
+            if let Some(limit) = self.settle(until_dead).await.filter(|_| answered) {
+                ending = limit_ending(limit, job);
+            }
+        }
+        if !reusable && !until_dead {
+            self.tree.discard();
         }
         self.exchange.drain_logs();
         has_files |= until_dead && has_entries(&self.work);
@@ -148,7 +160,23 @@ impl Call<'_> {
         channel.queue("run", job.run_frame(scratch).into_bytes());
         channel.flush();
         // A little after the host's own deadline, which is the one that words the error.
-        self.tree.watch(caps(&job.policy.limits, Some(job.time_left() + Duration::from_millis(20))));
+        self.tree.limit_time(job.time_left() + Duration::from_millis(20));
+        // Calls that share a process have the same limits.
+        if !state.loaded {
+            self.tree.watch(caps(&job.policy.limits));
+        }
+    }
+
+    /// The leader's figures, unless the supervisor has something to say or a limit to judge.
+    fn measure_here(&mut self) -> Option<Usage> {
+        while let Some(event) = self.exchange.events.now() {
+            if !matches!(event, Event::Started) {
+                self.exchange.events.put_back(event);
+                return None;
+            }
+        }
+        let (usage, in_use) = self.tree.leader_usage()?;
+        (in_use <= self.job.policy.limits.memory).then_some(usage)
     }
 
     fn word(&mut self, stop: Stop) -> Result<Ending, sandbox::Error> {
@@ -211,8 +239,8 @@ impl Call<'_> {
     }
 }
 
-pub(super) fn caps(limits: &Limits, timeout: Option<Duration>) -> Caps {
-    Caps { memory: limits.memory, tasks: limits.processes.into(), scratch: limits.scratch, timeout }
+pub(super) fn caps(limits: &Limits) -> Caps {
+    Caps { memory: limits.memory, tasks: limits.processes.into(), scratch: limits.scratch }
 }
 
 /// The exit code, with 128 added to a signal, and the exit in words.

@@ -177,6 +177,10 @@ impl Pool {
 
     /// Starts spares up to the wanted number. A failure is left for the next call to meet and report.
     pub(super) fn top_up(&self) {
+        // The next call then has no more to do than send and receive.
+        if let Some(next) = lock(&self.spares).front_mut() {
+            next.prepare();
+        }
         let missing = self.wanted_spares.saturating_sub(self.spare_count());
         for _ in (0..missing).take_while(|_| self.calls.load(Ordering::Relaxed) > 1 && self.is_sound()) {
             let Ok(spare) = self.spawn(true, &self.ahead) else { return };

@@ -69,7 +69,8 @@ impl Enclosure {
         let gate = Arc::new(Gate::new(self.policy.grants.net.clone(), self.resolver.clone()));
         let tree = self.sandbox.spawn(Leader::Exec(&command), fds).map_err(confine::explain)?;
         tree.set_gate(gate.clone());
-        tree.watch(call::caps(&self.policy.limits, timeout));
+        tree.watch(call::caps(&self.policy.limits));
+        timeout.into_iter().for_each(|timeout| tree.limit_time(timeout));
         let events = (tree.as_fd().try_clone_to_owned())
             .and_then(|fd| owned_async_fd(fd, Interest::READABLE))
             .map_err(|why| Error::internal(format!("cannot watch the program: {why}")))?;

@@ -3,9 +3,8 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
-use handler_sandbox::{self as sandbox, Event, Leader, Sandbox, Tree};
+use handler_sandbox::{self as sandbox, Event, Leader, Sandbox, Tree, Usage};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::pipe::PipeFlags;
 
@@ -28,10 +27,12 @@ pub(super) struct Worker {
 pub(super) struct State {
     /// Whether any code can have run in it.
     pub(super) started: bool,
+    /// Whether it ended while it waited.
+    ended: bool,
     /// Whether it has served a call, and so has the source.
     pub(super) loaded: bool,
-    /// The processor time that earlier calls were charged.
-    pub(super) charged: Duration,
+    /// What it had used at the end of its last call.
+    pub(super) used: Usage,
     pub(super) gate: Option<Arc<Gate>>,
 }
 
@@ -56,12 +57,20 @@ impl Worker {
 
     /// Whether nothing has gone wrong with it while it waited.
     pub(super) fn is_alive(&mut self) -> bool {
-        loop {
+        while !self.state.ended {
             match self.tree.try_event() {
                 None => return true,
                 Some(Event::Started) => self.state.started = true,
-                Some(_) => return false,
+                Some(_) => self.state.ended = true,
             }
+        }
+        false
+    }
+
+    /// Does ahead of time what its call would otherwise wait for.
+    pub(super) fn prepare(&mut self) {
+        if self.is_alive() {
+            self.tree.prepare_to_measure();
         }
     }
 }
