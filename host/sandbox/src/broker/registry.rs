@@ -87,6 +87,6 @@ impl Registry {
 pub(crate) fn family(thread: i32) -> Option<(i32, i32)> {
     let status = std::fs::read(format!("/proc/{thread}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
-    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
+    let field = |name| crate::status::field(&status, name)?.try_into().ok();
     Some((field("Tgid:")?, field("PPid:")?))
 }
