@@ -77,6 +77,13 @@ def test_processes_and_threads(sandbox, way):
     assert outcome["error"]["type"] == "ProcessLimit"
 
 
+def test_running_out_of_descriptors_is_not_the_requests_fault(handler):
+    assert handler.python("def handler(input): return 1")["ok"]
+    handler.prefix = ["prlimit", "--nofile=20"]
+    error = handler.python("def handler(input): return 1")["error"]
+    assert (error["kind"], "Too many open files" in error["message"]) == ("overloaded", True), error
+
+
 def test_usage_counts_the_whole_tree(sandbox):
     action = "subprocess.run([sys.executable, '-c', 'import time\\nwhile time.process_time() < 0.3: pass'])"
     usage = sandbox.outcome(IMPORTS + action + HOLD, given=0.1)["usage"]

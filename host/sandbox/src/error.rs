@@ -21,6 +21,8 @@ pub enum ErrorKind {
     Parent,
     /// The supervisor failed or is gone.
     Supervisor,
+    /// Descriptors, memory or processes ran out.
+    Exhausted,
 }
 
 /// A step that failed.
@@ -38,8 +40,9 @@ impl Error {
         Self { kind, message: message.into() }
     }
 
-    pub(crate) fn supervisor(doing: &str, why: impl std::fmt::Display) -> Self {
-        Self::new(ErrorKind::Supervisor, format!("cannot {doing}: {why}"))
+    /// A failure of the host's dealings with the supervisor, in which it was `doing` something.
+    pub fn supervisor(doing: &str, why: std::io::Error) -> Self {
+        Self::at(Stage::Supervisor.blamed_for(&why), format!("cannot {doing}: {why}"))
     }
 
     pub(crate) fn at(stage: Stage, message: String) -> Self {
@@ -51,6 +54,7 @@ impl Error {
             Stage::Program => ErrorKind::Program,
             Stage::Parent => ErrorKind::Parent,
             Stage::Supervisor => ErrorKind::Supervisor,
+            Stage::Exhausted => ErrorKind::Exhausted,
         };
         Self { kind, message }
     }

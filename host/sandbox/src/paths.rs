@@ -47,7 +47,10 @@ pub fn scratch_root(temp_dir: &Path) -> io::Result<PathBuf> {
 pub fn name_within_scratch(path: &Path) -> Option<PathBuf> {
     let root = format!("{ROOT_PREFIX}{}", rustix::process::geteuid().as_raw());
     let mut parts = path.iter();
-    parts.find(|part| part.as_encoded_bytes().starts_with(root.as_bytes()))?;
+    let is_random = |name: &str| name.len() == 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let is_root = |rest: &str| rest.is_empty() || rest.strip_prefix('-').is_some_and(is_random);
+    parts.find(|part| part.to_str().and_then(|part| part.strip_prefix(&root)).is_some_and(is_root))?;
+    parts.next().filter(|sandbox| sandbox.to_str().is_some_and(is_random))?;
     Some(parts.skip_while(|part| *part != "work").skip(1).collect())
 }
 
@@ -70,4 +73,19 @@ pub fn create_dir_without_links(path: &Path) -> io::Result<()> {
         };
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_real_scratch_root_hides_a_path() {
+        let (user, [sandbox, tree]) = (rustix::process::geteuid().as_raw(), [random_name(), random_name()]);
+        let name = |root: String| name_within_scratch(Path::new(&format!("{root}/{sandbox}/{tree}/work/a/b.csv")));
+        assert_eq!(name(format!("/tmp/handler-{user}")), Some("a/b.csv".into()));
+        assert_eq!(name(format!("/tmp/handler-{user}-{tree}")), Some("a/b.csv".into()));
+        assert_eq!(name(format!("/srv/handler-{user}1")), None);
+        assert_eq!(name_within_scratch(Path::new(&format!("/srv/handler-{user}/work/a/b.csv"))), None);
+    }
 }

@@ -91,7 +91,7 @@ impl Sandbox {
                 return Ok(Self(Arc::new(Shared { keeper, home: setup.home, spec, registry, parent_log, alive })));
             }
             Ok(Event::Failed { stage, message }) => Error::at(stage, message),
-            Ok(event) => Error::supervisor("start the supervisor", format_args!("it said {event:?}")),
+            Ok(event) => Error::supervisor("start the supervisor", io::Error::other(format!("it said {event:?}"))),
             Err(why) => Error::supervisor("start the supervisor", why),
         };
         // The caller may exit on this error, and nothing should be left then.
@@ -157,12 +157,14 @@ impl Sandbox {
     pub fn try_out(&self) -> Result<(), Error> {
         let nothing = Command { argv: vec![self.support_dir().into()], env: Vec::new() };
         let tree = self.spawn(Leader::Exec(&nothing), &[])?;
+        let failed = |why| Error::supervisor("try the sandbox", why);
         loop {
             match socket::receive(tree.as_fd(), true).map(|(event, _)| event) {
                 Ok(Event::Ready) => {}
                 Ok(Event::Failed { stage: protocol::Stage::Program, .. }) => return Ok(()),
                 Ok(Event::Failed { stage, message }) => return Err(Error::at(stage, message)),
-                other => return Err(Error::supervisor("try the sandbox", format_args!("{other:?}"))),
+                Ok(event) => return Err(failed(io::Error::other(format!("it said {event:?}")))),
+                Err(why) => return Err(failed(why)),
             }
         }
     }

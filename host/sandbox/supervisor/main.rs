@@ -47,7 +47,7 @@ trait Step<T> {
 
 impl<T> Step<T> for io::Result<T> {
     fn step(self, stage: Stage, doing: impl Display) -> Result<T, Failure> {
-        self.map_err(|why| Failure { stage, message: format!("cannot {doing}: {why}") })
+        self.map_err(|why| Failure { stage: stage.blamed_for(&why), message: format!("cannot {doing}: {why}") })
     }
 }
 

@@ -252,6 +252,16 @@ wire_enum! {
         /// The parent did not fork the leader.
         5 Parent,
         6 Supervisor,
+        /// Any step, for want of descriptors, memory or processes.
+        7 Exhausted,
+    }
+}
+
+impl Stage {
+    /// The stage to blame when a step of this one fails so.
+    pub(crate) fn blamed_for(self, why: &std::io::Error) -> Self {
+        // `EAGAIN`, `ENOMEM`, `ENFILE`, `EMFILE` and `ETOOMANYREFS`.
+        if matches!(why.raw_os_error(), Some(11 | 12 | 23 | 24 | 109)) { Self::Exhausted } else { self }
     }
 }
 

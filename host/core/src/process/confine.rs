@@ -8,7 +8,7 @@ use handler_sandbox::{self as sandbox, Closer, Grant, Layers, Network, Sandbox, 
 use super::{OR_WASI, system};
 use crate::builder::Settings;
 use crate::granted::Granted;
-use crate::{Error, NetGrant, Policy, Protection, SandboxMode, lock};
+use crate::{Error, ErrorKind, NetGrant, Policy, Protection, SandboxMode, lock};
 
 /// The parts of a policy that a sandbox is made of. Calls that agree on these can share one.
 #[derive(Clone, PartialEq, Eq)]
@@ -189,7 +189,7 @@ pub(super) fn protections(layers: Layers, policy: &Policy) -> Result<Vec<Protect
 }
 
 pub(super) fn explain(error: sandbox::Error) -> Error {
-    use sandbox::ErrorKind::{Confine, Exposes, Grant, Namespaces, Parent, Program, Scratch, Supervisor};
+    use sandbox::ErrorKind::{Confine, Exhausted, Exposes, Grant, Namespaces, Parent, Program, Scratch, Supervisor};
     match error.kind {
         Scratch => Error::unavailable(error.message).with_hint(format!("set TMPDIR to a writable folder{OR_WASI}")),
         Exposes => Error::denied(error.message).with_hint("grant a narrower path"),
@@ -197,5 +197,7 @@ pub(super) fn explain(error: sandbox::Error) -> Error {
             .with_hint("a handler has this user's plain rights, without root's power over other users' files"),
         Namespaces | Confine | Program | Parent => Error::unavailable(error.message).with_hint("run `handler check`"),
         Supervisor => Error::internal(error.message),
+        Exhausted => Error::new(ErrorKind::Overloaded, error.message)
+            .with_hint("run fewer calls at once, or raise the limits on open files and processes (ulimit -n, -u)"),
     }
 }

@@ -170,8 +170,7 @@ impl<'a> Events<'a> {
 
 pub(super) async fn next_event(fd: &AsyncFd<impl std::os::fd::AsRawFd>, tree: &Tree) -> Event {
     let event = fd.async_io(Interest::READABLE, |_| tree.try_event().ok_or(io::ErrorKind::WouldBlock.into())).await;
-    let kind = handler_sandbox::ErrorKind::Supervisor;
-    event.unwrap_or_else(|why| Event::Failed(handler_sandbox::Error { kind, message: why.to_string() }))
+    event.unwrap_or_else(|why| Event::Failed(handler_sandbox::Error::supervisor("wait for the supervisor", why)))
 }
 
 /// The frames to and from the wrapper.

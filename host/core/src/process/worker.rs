@@ -46,10 +46,8 @@ impl Worker {
             let channel = rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
             io::Result::Ok((channel, log()?, log()?))
         };
-        let (channel, stdout, stderr) = open().map_err(|why| sandbox::Error {
-            kind: sandbox::ErrorKind::Supervisor,
-            message: format!("cannot open the call's pipes: {why}"),
-        })?;
+        let (channel, stdout, stderr) =
+            open().map_err(|why| sandbox::Error::supervisor("open the call's pipes", why))?;
         let slots: [_; SLOTS] = [None, Some(&stdout.1), Some(&stderr.1), Some(&channel.1), Some(&channel.1)];
         let tree = sandbox.spawn(leader, &slots.map(|slot| slot.map(AsFd::as_fd)))?;
         Ok(Self { tree, channel: channel.0, logs: [stdout.0, stderr.0], state: State::default() })

@@ -6,6 +6,7 @@ mod packages;
 #[cfg(feature = "wasi")]
 mod round_trip;
 mod session;
+mod supervision;
 mod support;
 mod warm;
 #[cfg(feature = "wasi")]
