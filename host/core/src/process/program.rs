@@ -94,11 +94,6 @@ pub(crate) struct Program {
 pub(crate) type Exit = Result<i32, Error>;
 
 impl Program {
-    /// Its scratch folder, `HOME` and `TMPDIR`. They have these names inside too, and the program can change them.
-    pub(crate) fn folders(&self) -> [PathBuf; 3] {
-        self.tree.folders()
-    }
-
     /// The hosts that were refused since the last time, each spelled as the grant that would allow it.
     pub(crate) fn take_refused_hosts(&self) -> Vec<String> {
         self.gate.take_refused()
