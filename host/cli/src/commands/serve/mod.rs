@@ -2,7 +2,7 @@
 
 pub(super) mod daemon;
 pub(super) mod init;
-mod logging;
+pub(super) mod logging;
 pub(crate) mod settings;
 
 use std::path::{Path, PathBuf};
