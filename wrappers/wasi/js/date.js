@@ -10,6 +10,9 @@ const MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split(" ");
 /** Hours from UTC. @type {Record<string, number>} */
 const ZONES = { z: 0, ut: 0, utc: 0, gmt: 0, edt: -4, est: -5, cdt: -5, cst: -6, mdt: -6, mst: -7, pdt: -7, pst: -8 };
 
+/** What the standard defines, and so QuickJS can read, many times faster. */
+const PLAIN = /^\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])(?:T(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{3})?Z?)?$/;
+
 const { raw } = String;
 const SECONDS = raw`(?::(?<second>[0-5]\d)(?:\.(?<fraction>\d{1,9}))?)?`;
 const OFFSET = raw`(?<sign>[+-])(?<hours>[01]\d|2[0-3])`;
@@ -53,13 +56,15 @@ function timeOf({ name, half, zone = "z", sign = "+", fraction = "", ...digits }
 
 /** `Date.parse`. @param {unknown} value */
 function parse(value) {
-  const text = `${value}`.toLowerCase();
+  const given = `${value}`;
+  if (PLAIN.test(given)) return NativeDate.parse(given);
+  const text = given.toLowerCase();
   for (const form of FORMS) {
     const parts = form.exec(text)?.groups;
     if (parts) return timeOf(parts);
   }
-  if (text.startsWith("0000-00-00") || Number.isNaN(NativeDate.parse(`${value}`))) return Number.NaN;
-  throw unsupported(`Reading a date in the form of ${JSON.stringify(`${value}`.slice(0, 60))}`);
+  if (text.startsWith("0000-00-00") || Number.isNaN(NativeDate.parse(given))) return Number.NaN;
+  throw unsupported(`Reading a date in the form of ${JSON.stringify(given.slice(0, 60))}`);
 }
 
 /** What the constructor makes of a single argument, but with a text already read. @param {any} value */

@@ -14,7 +14,7 @@ use crate::state::State;
 
 static QUICKJS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/quickjs.wasm"));
 /// Raise it when a change to this file, or to the natives' names, changes the engine.
-const RECIPE: &str = "2";
+const RECIPE: &str = "3";
 /// What stack traces call the wrapper. `wrappers/wasi/js/host.js` has it too.
 const BOOT_FILENAME: &str = "<wrapper>";
 /// Half of the stack in the module's memory. The rest is for the code that reports an overflow.
@@ -65,7 +65,6 @@ async fn boot() -> Result<Vec<u8>> {
     // A collection writes to every object, and so copies every page of the snapshot. Spare short calls that.
     let allocated: u32 = vm.call("qjs_get_allocated_size", ()).await?;
     vm.call::<_, ()>("qjs_set_gc_threshold", allocated + (2 << 20)).await?;
-    vm.fill_heap_gaps().await?;
     wizer.snapshot(&context, &mut Booted { store, instance }).await
 }
 

@@ -6,7 +6,6 @@ use crate::state::State;
 
 /// The global that holds the boot script's `dispatch`.
 const DISPATCH: &str = "__handlerDispatch";
-const ROOM_FOR_A_SHORT_CALL: u32 = 256 << 10;
 
 /// A handle to a JavaScript value. Whoever is given one frees it, except for a native's arguments.
 #[derive(Clone, Copy)]
@@ -55,16 +54,6 @@ impl<'a> Vm<'a> {
         let function = self.instance.get_typed_func::<P, R>(&mut self.store, name)?;
         self.state().javascript.functions.push((name, Box::new(function.clone())));
         Ok(function)
-    }
-
-    /// Left open, the gaps in the heap would spread a call's allocations over many pages, each to be restored after it.
-    pub(super) async fn fill_heap_gaps(&mut self) -> Result<()> {
-        let pages = self.memory.size(&self.store);
-        while self.memory.size(&self.store) == pages {
-            self.call::<_, u32>("wasm_malloc", 1_u32).await?;
-        }
-        let room: u32 = self.call("wasm_malloc", ROOM_FOR_A_SHORT_CALL).await?;
-        self.deallocate(room).await
     }
 
     /// Four words for a function to answer through.
