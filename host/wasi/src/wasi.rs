@@ -142,7 +142,10 @@ fn reopen(granted: &File, open: OpenFlags, access: DescriptorFlags) -> FsResult<
 
 /// Preview 1 has no way to open folders on first use, nor to grant a single file.
 pub(crate) async fn preopen_for_preview1(wasi: &mut WasiCtxBuilder, call: &Call) -> Result<()> {
-    for OpenMount { mount, file, is_dir } in state::open_mounts(call.embedder.clone()).await? {
+    let mut mounts = state::open_mounts(call.embedder.clone()).await?;
+    // A command without a libc takes descriptor 3 for its working directory.
+    mounts.sort_by_key(|open| call.working_dir.as_ref() != Some(&open.mount.name));
+    for OpenMount { mount, file, is_dir } in mounts {
         if !is_dir {
             let why = format!("a WASI preview 1 command cannot be granted the file {}; grant its folder", mount.name);
             return Err(Ending::Unavailable(why).into());
