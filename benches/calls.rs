@@ -13,7 +13,10 @@ use serde_json::json;
 
 const SUSTAINED: Duration = Duration::from_secs(3);
 const GENTLE: Duration = Duration::from_secs(4);
+/// Shows that a call's cost does not grow with the embedding program's memory.
+const LARGE_HOST: &str = "fresh, 2 GiB host";
 
+#[derive(Clone, Copy)]
 struct Subject {
     language: Language,
     handler: &'static str,
@@ -81,7 +84,7 @@ fn spawned_memory(argv: &[String], status: &str) -> Option<u64> {
     Some(printed.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
 }
 
-async fn measure(name: &str, way: Way, subject: &Subject) {
+async fn measure(name: String, way: Way, subject: Subject) {
     for number in 0..4 {
         way.call(number).await;
     }
@@ -146,14 +149,18 @@ async fn main() {
             ("bare spawn", Way::Spawn(bare.clone().into())),
             ("bubblewrap", Way::Spawn([&bubblewrap(&program)[..], &bare].concat().into())),
             ("fresh", library(Policy::default(), &request)),
+            (LARGE_HOST, library(Policy::default(), &request)),
             ("Landlock alone", library(Policy::default().with_sandbox(SandboxMode::Landlock), &request)),
             ("reuse", library(Policy::default(), &request.clone().reuse("bench"))),
             ("WASI", library(Policy::default().with_runtime(Runtime::Wasi), &request)),
         ];
         for (name, way) in ways {
+            let ballast_bytes = if name == LARGE_HOST { 2 << 30 } else { 0 };
             let name = format!("{} {name}", subject.language);
             if wanted.is_empty() || wanted.iter().any(|part| name.contains(part)) {
-                measure(&name, way.clone(), &subject).await;
+                let _ballast = std::hint::black_box(vec![1_u8; ballast_bytes]);
+                // As a task, like a server's caller: the main thread would hear of each answer at second hand.
+                tokio::spawn(measure(name, way.clone(), subject)).await.expect("the measurement failed");
             }
             if let Way::Library(host, _) = way {
                 host.shutdown().await;

@@ -67,7 +67,7 @@ def calls() -> str:
     CHART.write_text(chart(rows))
     lines = ["| Call | Median ms | p99 ms | Sustained calls/s | Memory MiB |", "|---|---|---|---|---|"]
     for row in rows:
-        memory = f"{row['memory_bytes'] / (1 << 20):.0f}" if row.get("memory_bytes") else "not measured"
+        memory = f"{row['memory_bytes'] / (1 << 20):.0f}"
         lines.append(
             f"| {row['name']} | {row['p50_ms']:.2f} | {row['p99_ms']:.2f} | {row['calls_per_s']:.0f} | {memory} |"
         )
@@ -84,11 +84,11 @@ def calls() -> str:
 
 def script(name: str) -> str:
     printed = output_of(sys.executable, f"benches/{name}.py")
-    table = [line for line in printed.splitlines() if line.startswith("|")]
-    return "\n".join(table) if table else f"```\n{printed}\n```"
+    table = [line for line in printed.splitlines() if line.startswith("|") or not line]
+    return "\n".join(table).strip() if "|" in printed else f"```\n{printed}\n```"
 
 
-SCRIPTS = ("command", "http_calls", "wasi", "sessions", "pandas_calls")
+SCRIPTS = ("command", "http_calls", "wasi", "sessions", "pandas_calls", "soak")
 SECTIONS: dict[str, Callable[[], str]] = {"calls": calls} | {name: partial(script, name) for name in SCRIPTS}
 
 

@@ -24,6 +24,11 @@ class Sidecar:
     scratch: Path
 
 
+def peak_memory(status: str) -> int:
+    """A process's peak resident set in bytes, from the text of its `/proc` status."""
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024
+
+
 class Client:
     """One kept-alive connection of the standard library's client."""
 
