@@ -243,6 +243,14 @@ def test_paths_that_are_refused(tools, runner):
     assert tools.call("register_artifact", path="./bad/good").structured_content["path"] == "bad/real"
 
 
+def test_each_client_over_stdio_has_its_own_transcripts(handler):
+    with over_stdio(handler) as first, over_stdio(handler) as second:
+        first.call("code_execution", action="terminal", code="echo $((6 * 7))")
+        second.call("code_execution", action="terminal", code="echo $((7 * 8))")
+    texts = [path.read_text(errors="replace") for path in handler.data.glob("mcp-sessions/*/0/output.log")]
+    assert sorted(("42\n" in text, "56\n" in text) for text in texts) == [(False, True), (True, False)]
+
+
 def test_sessions(tools, runner):
     def run(code=None, action="terminal", **more):
         return tools.call(

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use handler_host::session::Sessions;
 use handler_host::workspace::ScriptLanguage;
@@ -36,7 +36,7 @@ pub(crate) struct Args {
     /// Offer the files in this folder as tools
     #[arg(long, value_name = "DIR")]
     handlers: Option<PathBuf>,
-    /// Keep audit records and the list of artifacts here [default: $XDG_DATA_HOME/handler]
+    /// Keep audit records, transcripts and the list of artifacts here [default: $XDG_DATA_HOME/handler]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
     /// Give every script and handler a package: from PyPI, or from npm as in npm:lodash (repeatable)
@@ -72,7 +72,9 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
             }
         });
         // Every client has a session 0, and they cannot share a transcript.
-        let sessions = sessions_builder(&settings, host.clone())?.transcripts(None).build();
+        let own = format!("mcp-sessions/{}-{}", UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), std::process::id());
+        let transcripts = host.places().data.as_ref().map(|data| data.join(own));
+        let sessions = sessions_builder(&settings, host.clone())?.transcripts(transcripts).build();
         let mut code = ExitCode::SUCCESS;
         let stop = async { code = signals.next().await.exit_code() };
         tools(&settings, &host, catalog, sessions)?.serve_stdio(stop).await?;
