@@ -8,7 +8,6 @@ mod patient;
 mod print;
 mod settings;
 mod signals;
-mod text;
 
 use std::process::ExitCode;
 

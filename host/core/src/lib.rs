@@ -63,7 +63,7 @@ pub use outcome::{Outcome, OutputFile, Usage};
 pub use packages::PackageSet;
 pub use places::Places;
 pub use policy::{Grants, Limits, Policy, Protection, Runtime, SandboxMode, Secret};
-pub use request::Request;
+pub use request::{Request, new_id};
 
 /// Locks a mutex whose data stays valid even if a holder panicked.
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

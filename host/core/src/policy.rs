@@ -292,7 +292,8 @@ impl Policy {
     }
 
     /// The variables that the policy names, secrets included.
-    pub(crate) fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
+    #[doc(hidden)]
+    pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
         let plain = self.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         plain.chain(self.secrets.iter().map(|(name, value)| (name.as_str(), value.expose())))
     }

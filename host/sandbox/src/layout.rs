@@ -73,11 +73,7 @@ fn check(grant: &Grant, spec: &Spec, scratch_root: &Path) -> Result<(), Error> {
     if let Some(private) = private.find(|private| path.starts_with(private)) {
         return Err(exposes(path, private, "which no handler may see"));
     }
-    let in_shared_memory = path.parent().is_some_and(|parent| parent.starts_with("/dev/shm"));
-    let of_kernel = path.starts_with("/proc")
-        || (path.starts_with("/dev") && !in_shared_memory)
-        || (path.starts_with("/sys") && grant.writable);
-    if of_kernel {
+    if crate::leads_to_kernel(path, grant.writable) {
         let message = format!("{} cannot be granted: it leads to other programs and to the kernel", path.display());
         return Err(Error::new(ErrorKind::Exposes, message));
     }

@@ -26,7 +26,9 @@ mod tree;
 
 pub use broker::Gate;
 pub use error::{Error, ErrorKind};
-pub use paths::{create_dir_without_links, name_within_scratch, open_without_links, random_bytes, scratch_root};
+pub use paths::{
+    create_dir_without_links, leads_to_kernel, name_within_scratch, open_without_links, random_bytes, scratch_root,
+};
 pub use sandbox::{Closer, Command, Leader, Sandbox};
 pub use spec::{Grant, Layers, Network, Spec};
 pub use sys::{async_fd, landlock_abi, owned_async_fd};

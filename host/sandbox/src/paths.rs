@@ -54,6 +54,14 @@ pub fn name_within_scratch(path: &Path) -> Option<PathBuf> {
     Some(parts.skip_while(|part| *part != "work").skip(1).collect())
 }
 
+/// Whether a grant of this path, which has no links, would reach other programs or the kernel.
+pub fn leads_to_kernel(path: &Path, writable: bool) -> bool {
+    let in_shared_memory = path.parent().is_some_and(|parent| parent.starts_with("/dev/shm"));
+    path.starts_with("/proc")
+        || (path.starts_with("/dev") && !in_shared_memory)
+        || (path.starts_with("/sys") && writable)
+}
+
 /// Opens an absolute path, failing if any part of it is a link.
 pub fn open_without_links(path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
     Ok(rustix::fs::openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)

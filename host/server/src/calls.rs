@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::http::StatusCode;
-use handler_host::{Call, Error, ErrorKind, Language, Outcome, Request, Runtime};
+use handler_host::{Call, Error, ErrorKind, Language, Outcome, Request, new_id};
 
 use crate::Sidecar;
 use crate::gate::BodyShare;
@@ -64,11 +64,6 @@ impl Sidecar {
     }
 }
 
-/// An id of the kind that the host would have made.
-fn new_id() -> String {
-    Outcome::refused(Error::new(ErrorKind::Cancelled, String::new()), Runtime::default()).id
-}
-
 /// An id as logs and headers show it. One that the host refuses may be of any length.
 pub(crate) fn shown_id(id: &str) -> &str {
     &id[..id.floor_char_boundary(128)]
@@ -76,7 +71,7 @@ pub(crate) fn shown_id(id: &str) -> &str {
 
 /// An error's message, if it is in the host's own words. The others can hold source, input or secrets.
 pub(crate) fn shown_cause(error: &Error) -> Option<&str> {
-    matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Internal).then_some(&error.message)
+    matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Overloaded | ErrorKind::Internal).then_some(&error.message)
 }
 
 impl Tracked {

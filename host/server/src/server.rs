@@ -32,7 +32,7 @@ impl Server {
     }
 
     /// What the routes share.
-    pub fn sidecar(&self) -> &Arc<Sidecar> {
+    pub(crate) fn sidecar(&self) -> &Arc<Sidecar> {
         &self.sidecar
     }
 

@@ -43,7 +43,7 @@ pub(super) fn read(path: &Path, trusted: bool, profile: Option<&str>) -> Result<
         Error::new(ErrorKind::Denied, format!("cannot read the settings file {}: {why}", path.display()))
             .with_hint("nothing runs until the file is readable, as it may forbid execution")
     })?;
-    let text = crate::text::decode(bytes).map_err(|why| invalid(format!("{} is {why}", path.display())))?;
+    let text = handler_host::decode_text(bytes).map_err(|why| invalid(format!("{} is {why}", path.display())))?;
     let located = |problem: Problem| {
         let before = &text[..text.floor_char_boundary(problem.offset)];
         let (line, column) = before.split('\n').fold((0, 0), |(line, _), text| (line + 1, text.chars().count() + 1));

@@ -10,10 +10,10 @@ use std::sync::atomic::Ordering;
 use tokio_util::sync::CancellationToken;
 
 use super::Status;
-use super::stream::whole_characters;
 use super::text::plain_line;
 use super::transcript::{MAX_LINE, SILENT, Transcript};
 use crate::Json;
+use crate::logs::whole_characters;
 use crate::mask::Masker;
 
 /// Something that happened in a session.

@@ -25,25 +25,13 @@ use super::drive::{Ending, Terminal};
 use super::foreground::Foreground;
 use super::question::Probe;
 use super::run::Run;
-use super::toolchains::{self, Toolchains};
-use crate::process::{Enclosure, Needs, Program, blocking, on_path};
-use crate::{Error, ErrorKind, Language, Policy, Protection, SandboxMode};
+use super::toolbox::{self, Toolbox};
+use super::toolchains;
+use crate::process::{Enclosure, Program, blocking, on_path};
+use crate::{Error, ErrorKind, Protection, SandboxMode};
 
 /// Leaves time to kill within five seconds.
 const GRACE: Duration = Duration::from_millis(4500);
-
-/// What terminal programs and compilers read, beyond what every call may.
-pub(crate) const SYSTEM_FILES: [&str; 9] = [
-    "/etc/terminfo",
-    "/etc/inputrc",
-    "/etc/gitconfig",
-    "/etc/ld.so.conf",
-    "/etc/ld.so.conf.d",
-    "/etc/debian_version",
-    "/etc/services",
-    "/etc/manpath.config",
-    "/etc/groff",
-];
 
 /// Nobody is there to page.
 const PAGERS: [(&str, &str); 5] =
@@ -63,30 +51,12 @@ impl Local {
         let (host, policy) = (&run.config.host, &run.config.policy);
         let bash = on_path("bash").or_else(|| ["/bin/bash"].map(PathBuf::from).into_iter().find(|path| path.exists()));
         let bash = bash.ok_or_else(|| Error::unavailable("a session needs Bash, and there is none on PATH"))?;
-        // Only a shell with a home of its own needs to be told where things are.
-        let own_home = !(policy.inherit_env && policy.sandbox == SandboxMode::Off);
-
-        let (private, writable) = (host.0.settings.private_paths(), writable(policy));
-        host.0.process.expect_writes(policy);
-        let (tools, python, node, identity) = tokio::join!(
-            blocking(move || Ok(Toolchains::find(private, writable))),
-            host.0.process.interpreter(Language::Python),
-            host.0.process.interpreter(Language::Node),
-            toolchains::git_identity(),
-        );
-        let Toolchains { read, env: mut ours, crates } = tools?;
-        let mut needs = Needs { terminal: true, ..Needs::default() };
-        needs.readable.extend(read.into_iter().chain(SYSTEM_FILES.map(PathBuf::from)));
+        let Toolbox { mut needs, env: mut ours, crates, python, node, .. } = Toolbox::gather(host, policy).await?;
+        needs.terminal = true;
         let files = SESSION_FILES.iter().map(|file| (file.name, file.text)).chain([("setup.sh", SESSION_LOCAL_SETUP)]);
-        let files = files.chain(identity.as_deref().filter(|_| own_home).map(|text| ("gitconfig", text)));
         needs.support_files.extend(files.map(|(name, text)| (name.to_owned(), text.into())));
-
-        // A missing interpreter is no obstacle until somebody runs it, and then the shell says so.
         for (variable, interpreter) in [("HANDLER_SESSION_PYTHON", python), ("HANDLER_SESSION_NODE", node)] {
-            let Ok(interpreter) = interpreter else { continue };
-            needs.readable.extend(interpreter.readable.iter().cloned());
-            ours.extend(interpreter.env.iter().map(|(name, value)| (name.into(), value.into())));
-            ours.insert(variable.into(), interpreter.program.clone().into());
+            ours.extend(interpreter.map(|interpreter| (variable.into(), interpreter.program.clone().into())));
         }
         ours.extend(std::env::join_paths(toolchains::path_folders()).map(|path| ("PATH".into(), path)));
         ours.extend(PAGERS.map(|(name, value)| (name.into(), value.into())));
@@ -101,14 +71,7 @@ impl Local {
         }
 
         let enclosure = Enclosure::open(host, policy, needs).await?;
-        let mut env = enclosure.environment(None);
-        if own_home {
-            // Inherited, these would name folders that the shell cannot write to.
-            let inherited = |name: &OsString| !policy.variables().any(|(given, _)| name == given);
-            env.retain(|name, _| !(["HOME", "TMPDIR", "CARGO_HOME"].iter().any(|own| name == own) && inherited(name)));
-        }
-        ours.retain(|name, _| !policy.variables().any(|(given, _)| name == given));
-        env.extend(ours);
+        let mut env = toolbox::environment(&enclosure, policy, ours);
         env.insert("HANDLER_SESSION".into(), run.token.clone().into());
         Self::spawn(enclosure, &bash, env).await
     }
@@ -139,10 +102,6 @@ impl Local {
         let Some(foreground) = Foreground::of(self.master.as_fd(), self.device) else { return T::default() };
         tokio::task::spawn_blocking(|| work(foreground)).await.unwrap_or_default()
     }
-}
-
-fn writable(policy: &Policy) -> Vec<PathBuf> {
-    policy.grants.write.iter().chain(&policy.workspace).filter_map(|folder| folder.canonicalize().ok()).collect()
 }
 
 /// The master, which does not block, the slave, and the slave's device number.

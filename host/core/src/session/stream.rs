@@ -1,5 +1,6 @@
 //! The first stages of a terminal's output: marks out, secrets masked, characters whole.
 
+use crate::logs::whole_characters;
 use crate::mask::Masker;
 
 /// Finds the marks that the shell writes after each command, `ESC ] 7700 ; TOKEN ; NUMBER BEL`.
@@ -72,13 +73,6 @@ impl Decoder {
         all.extend(self.masker.finish());
         String::from_utf8_lossy(&all).into_owned()
     }
-}
-
-/// The length of `bytes` without a last character that is cut short.
-pub(super) fn whole_characters(bytes: &[u8]) -> usize {
-    let mut near_end = (bytes.len().saturating_sub(3)..bytes.len()).rev();
-    let cut_short = |at: &usize| str::from_utf8(&bytes[*at..]).is_err_and(|error| error.error_len().is_none());
-    near_end.find(|at| bytes[*at] >= 0xC0).filter(cut_short).unwrap_or(bytes.len())
 }
 
 #[cfg(test)]

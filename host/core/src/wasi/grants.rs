@@ -66,12 +66,7 @@ fn check(grant: &GrantedPath, private: &[PathBuf]) -> Result<(), Error> {
         let message = format!("a grant of {path} would expose the host's own files in {private}");
         return Err(Error::denied(message).with_hint("grant a folder that lies apart from those"));
     }
-    let in_shared_memory = path.parent().is_some_and(|parent| parent.starts_with("/dev/shm"));
-    if path.starts_with("/proc")
-        || path.parent().is_none()
-        || (path.starts_with("/dev") && !in_shared_memory)
-        || (path.starts_with("/sys") && grant.writable)
-    {
+    if path.parent().is_none() || handler_sandbox::leads_to_kernel(path, grant.writable) {
         let path = path.display();
         return Err(Error::denied(format!("{path} cannot be granted: it leads to other programs and to the kernel")));
     }

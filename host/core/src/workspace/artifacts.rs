@@ -61,6 +61,7 @@ impl Workspace {
     }
 
     /// A regular file of at most `limit` bytes, with its contents. Paths are checked as for an artifact.
+    #[doc(hidden)]
     pub async fn read(&self, path: impl AsRef<Path>, limit: u64) -> Result<OutputFile, Error> {
         let (workspace, path) = (self.clone(), path.as_ref().to_owned());
         blocking(move || workspace.describe(&path, Some(limit))).await

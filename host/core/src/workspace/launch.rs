@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use super::packages::{Packages, link_for_node};
 use super::{Script, ScriptLanguage, Workspace};
 use crate::process::{Enclosure, Needs, blocking, on_path};
-use crate::session::toolchains::{self, Toolchains};
+use crate::session::toolbox::{self, Toolbox};
+use crate::session::toolchains;
 use crate::{Error, Language, NetGrant, Policy, Runtime, SandboxMode};
 
 pub(super) struct Launch {
@@ -73,34 +74,18 @@ impl Launch {
         packages: &Packages,
     ) -> Result<Self, Error> {
         let (host, policy) = (&workspace.host, &*workspace.policy);
-        let private = host.0.settings.private_paths();
-        let writable = policy.grants.write.iter().chain([&workspace.root]);
-        let writable = writable.filter_map(|folder| folder.canonicalize().ok()).collect();
-        // Only a script with a home of its own needs to be told who commits.
-        let own_home = !(policy.inherit_env && policy.sandbox == SandboxMode::Off);
-        host.0.process.expect_writes(policy);
-        let (tools, python, node, identity) = tokio::join!(
-            blocking(move || Ok(Toolchains::find(private, writable))),
-            host.0.process.interpreter(Language::Python),
-            host.0.process.interpreter(Language::Node),
-            async { if own_home { toolchains::git_identity().await } else { None } },
-        );
+        let Toolbox { mut needs, env: mut ours, python, node, has_identity, .. } =
+            Toolbox::gather(host, policy).await?;
         let program = match script.language {
             ScriptLanguage::Shell => on_path("bash").unwrap_or_else(|| "/bin/sh".into()),
             ScriptLanguage::Python => python.clone()?.program.clone(),
             ScriptLanguage::Node => node.clone()?.program.clone(),
         };
 
-        let Toolchains { read, env: mut ours, .. } = tools?;
-        let mut needs = Needs { readable: read.into_iter().collect(), ..Needs::default() };
-        needs.readable.extend(crate::session::local::SYSTEM_FILES.map(PathBuf::from));
         needs.readable.extend(packages.installed.iter().map(|set| set.folder.clone()));
         let mut path = toolchains::path_folders();
-        // Any script may start either interpreter. One that is missing is no obstacle until then.
         for (interpreter, chosen) in [(node, &host.0.settings.node), (python, &host.0.settings.python)] {
             let Ok(interpreter) = interpreter else { continue };
-            needs.readable.extend(interpreter.readable.iter().cloned());
-            ours.extend(interpreter.env.iter().map(|(name, value)| (name.into(), value.into())));
             path.splice(..0, chosen.as_ref().and(interpreter.program.parent()).map(Path::to_owned));
         }
         ours.extend(std::env::join_paths(path).map(|path| ("PATH".into(), path)));
@@ -112,17 +97,12 @@ impl Launch {
             Some(file) => needs.readable.extend(file.parent().map(Path::to_owned)),
             None => needs.support_files.push((name.clone(), script.text.clone().into())),
         }
-        needs.support_files.extend(identity.iter().map(|text| ("gitconfig".into(), text.clone().into())));
         let enclosure = Enclosure::open(host, policy, needs).await?;
-        ours.extend(identity.map(|_| ("GIT_CONFIG_SYSTEM".into(), enclosure.support_dir().join("gitconfig").into())));
-
-        let mut env = enclosure.environment(None);
-        let is_given = |name: &OsString| policy.variables().any(|(given, _)| name == given);
-        if own_home {
-            // Inherited, these would name folders that the script cannot write to.
-            env.retain(|name, _| is_given(name) || !["HOME", "TMPDIR", "CARGO_HOME"].iter().any(|own| name == own));
+        if has_identity {
+            ours.insert("GIT_CONFIG_SYSTEM".into(), enclosure.support_dir().join(toolbox::GIT_CONFIG).into());
         }
-        env.extend(ours.into_iter().filter(|(name, _)| !is_given(name)));
+
+        let mut env = toolbox::environment(&enclosure, policy, ours);
         for language in [Language::Python, Language::Node] {
             // The script's file is elsewhere, but it should find the workspace's modules.
             let own = (script.language.interpreted() == Some(language)).then_some(workspace.root.as_path());

@@ -33,6 +33,22 @@ async fn a_dropped_call_leaves_its_command_running_and_withdraws_one_that_has_no
 }
 
 #[tokio::test]
+async fn a_start_can_force_mirror_and_name_a_target() {
+    let folder = tempfile::tempdir().unwrap();
+    let sessions = Sessions::builder(Host::new()).transcripts(Some(folder.path().into())).build();
+    let start = Start::default().with_command("echo ran").with_mirror("all");
+    for start in [start.clone(), start.clone(), start.with_force(true)] {
+        sessions.start("a", start).await.unwrap();
+        eventually(|| sessions.list()[0].state == State::Done).await;
+    }
+    let error = sessions.start("b", Start::default().with_ssh("nowhere")).await.unwrap_err();
+    assert!(error.message.contains("nowhere") || error.message.contains("SSH"), "{error:?}");
+    sessions.shutdown().await;
+    let sessions = Sessions::builder(Host::new()).transcripts(Some(folder.path().into())).build();
+    assert_eq!(sessions.lines("all", 0, 10).await.unwrap().unwrap().total, 2);
+}
+
+#[tokio::test]
 async fn dropping_the_last_clone_stops_every_session() {
     let (sessions, marker) = (unrecorded(), marker());
     sessions.start("a", Start::default().with_command(format!("sh -c 'sleep 100; : {marker}'"))).await.unwrap();

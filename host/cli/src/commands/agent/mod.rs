@@ -138,13 +138,10 @@ fn surroundings(settings: &Settings, policy: &Policy) -> String {
 fn withhold(key: &str, policy: &mut Policy, has_runner: bool) -> Result<(), Error> {
     // A short key is a placeholder such as `none`, which other values hold by chance.
     let holds_key = |value: &str| if key.len() < 8 { value.trim() == key } else { value.contains(key) };
-    let secrets = policy.secrets.iter().map(|(name, value)| (name, value.expose()));
-    let mut given = policy.env.iter().map(|(name, value)| (name, value.as_str())).chain(secrets);
-    if let Some((name, _)) = given.find(|(_, value)| holds_key(value)) {
+    if let Some((name, _)) = policy.variables().find(|(_, value)| holds_key(value)) {
         return Err(invalid(format!("the variable {name} would give scripts the API key"))
             .with_hint("leave it out of --env and --secret"));
     }
-    drop(given);
     if policy.inherit_env || has_runner {
         for (name, _) in std::env::vars_os().filter(|(_, value)| holds_key(&value.to_string_lossy())) {
             policy.env.entry(name.to_string_lossy().into_owned()).or_default();
@@ -229,6 +226,9 @@ fn describe(report: &Report) -> String {
         let (shown, more) = report.changed.split_at(report.changed.len().min(MAX_FILES));
         text += &format!("\nfiles created or changed: {}", shown.join(", "));
         text.extend((!more.is_empty()).then(|| format!(", and {} more", more.len())));
+    }
+    if report.changed_incomplete {
+        text += "\nother files may have changed too";
     }
     if !report.refused_hosts.is_empty() {
         text += &format!("\nthe sandbox refused connections to: {}", report.refused_hosts.join(", "));

@@ -19,9 +19,9 @@ pub(super) use self::executor::{Echo, Executor, Job, Stopped};
 use crate::exit::{self, invalid};
 use crate::flags::PolicyFlags;
 use crate::patient::Patient;
+use crate::print;
 use crate::settings::{Program, Settings, flag, section};
 use crate::signals::Signals;
-use crate::{print, text};
 
 section! {
     struct ExecSettings {
@@ -157,7 +157,7 @@ pub(super) fn read_text(path: Option<&Path>, what: &str, limit: u64) -> Result<S
     if read.map_err(|why| invalid(format!("cannot read {name}: {why}")))? as u64 > largest {
         return Err(invalid(format!("the {what} is far past the size limit")).with_hint("raise the max_source setting"));
     }
-    text::decode(bytes).map_err(|why| invalid(format!("{name} is {why}")))
+    handler_host::decode_text(bytes).map_err(|why| invalid(format!("{name} is {why}")))
 }
 
 /// By the file's extension, or else by its `#!` line, or else shell.

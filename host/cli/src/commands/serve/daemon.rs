@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use handler_host::{Error, ErrorKind, Host, HostBuilder, Policy, Secret};
+use handler_host::{Error, ErrorKind, Host, HostBuilder, Policy};
 use handler_server::Catalog;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
@@ -58,10 +58,7 @@ pub(crate) fn refuse_to_pass_on(
     catalog: &Catalog,
 ) -> Result<(), Error> {
     let refusal = |name: &str| invalid(format!("the variable {name} would give handlers {credential}"));
-    let mut named = catalog.policies().flat_map(|policy| {
-        let plain = policy.env.iter().map(|(name, value)| (name, value.as_str()));
-        plain.chain(policy.secrets.iter().map(|(name, value)| (name, Secret::expose(value))))
-    });
+    let mut named = catalog.policies().flat_map(|policy| policy.variables());
     if let Some((name, _)) = named.find(|(_, value)| holds(value)) {
         return Err(refusal(name).with_hint("leave it out of --env and --secret"));
     }

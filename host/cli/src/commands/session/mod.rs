@@ -321,10 +321,9 @@ fn table(sessions: &[Status]) -> String {
 
 /// A file from Windows is read as its author meant it. Where line ends are mixed, the carriage returns may be data.
 fn read_code() -> Result<String, Error> {
-    let text = String::from_utf8(read_stdin("code")?).map_err(|_| invalid("the code is not UTF-8"))?;
-    let code = text.strip_prefix('\u{feff}').unwrap_or(&text);
+    let code = handler_host::decode_text(read_stdin("code")?).map_err(|why| invalid(format!("the code is {why}")))?;
     let is_crlf = code.split_inclusive('\n').all(|line| line.ends_with("\r\n") || !line.ends_with('\n'));
-    Ok(if is_crlf { code.replace("\r\n", "\n") } else { code.to_owned() })
+    Ok(if is_crlf { code.replace("\r\n", "\n") } else { code })
 }
 
 fn read_stdin(what: &str) -> Result<Vec<u8>, Error> {

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use super::segment::{HEADER_SIZE, Segment};
 use super::silent_record;
+use crate::logs::whole_characters;
 use crate::session::Lines;
-use crate::session::stream::whole_characters;
 
 const NEWER: &str = "output";
 const OLDER: &str = "older";
