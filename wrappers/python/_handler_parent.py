@@ -141,7 +141,7 @@ def _serve(plan: dict[str, list[Step]]) -> None:
                 _replay(plan["parent"])
                 pid = os.fork()
             except OSError as error:
-                _report(fds[0], f"failed {error}")
+                _report(fds[0], f"unforked {error.errno}" if error.errno else f"failed {error}")
             else:
                 if pid == 0:
                     _become_leader(plan, fds[0], *folders)

@@ -120,7 +120,8 @@ impl Sandbox {
     ///
     /// A request is the tree's name, working directory, `HOME` and `TMPDIR`, joined by NULs, with the descriptors
     /// that the plan uses. On the first of those, the leader sends `started PID HOLDER_PID` (0 for no holder) and
-    /// waits for an answer, or sends `failed WHY`; its parent later sends `ended STATUS CPU_NS PEAK_BYTES`.
+    /// waits for an answer, or sends `failed WHY`. Its parent sends `unforked ERRNO`, or later
+    /// `ended STATUS CPU_NS PEAK_BYTES`.
     pub fn start_parent(&self, command: &Command) -> Result<(), Error> {
         let start = || {
             let log = File::from(rustix::fs::memfd_create("parent-log", MemfdFlags::CLOEXEC)?);

@@ -83,8 +83,8 @@ enum Hold {
 }
 
 impl Tree {
-    /// For this long after [`Self::watch`] the supervisor has measured nothing, and so knows no more than
-    /// [`Self::leader_usage`] does.
+    /// How soon after [`Self::watch`] the supervisor measures the whole tree. Of work that takes less time it may
+    /// know no more than [`Self::leader_usage`] does.
     pub const FIRST_SAMPLE: Duration = protocol::BUSY_INTERVAL;
 
     pub(crate) fn new(sandbox: Sandbox, name: String, socket: OwnedFd) -> io::Result<Self> {
@@ -122,7 +122,7 @@ impl Tree {
         self.sandbox.0.registry.set_gate(&self.name, gate);
     }
 
-    /// Starts to enforce limits. Call it before the tree gets any untrusted code.
+    /// Starts to enforce limits. Call it before the tree gets any untrusted code, and again after it has been idle.
     pub fn watch(&self, caps: Caps) {
         self.order(&Order::Watch {
             caps: protocol::Caps { memory: caps.memory, tasks: caps.tasks, scratch: caps.scratch },

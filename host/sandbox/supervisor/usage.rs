@@ -58,6 +58,12 @@ impl Meter {
         Self { caps, next_sample, interval: BUSY_INTERVAL, next_file_sample, files_may_differ: true, memory_files: 0 }
     }
 
+    /// Has the next sample come soon, as work is about to begin. It never puts one off.
+    pub(crate) fn hurry(&mut self, caps: Caps) {
+        (self.caps, self.interval) = (caps, BUSY_INTERVAL);
+        self.next_sample = self.next_sample.min(Instant::now() + BUSY_INTERVAL);
+    }
+
     /// Measures the whole tree, and names the limit that it has passed. `ended_ns` is the time of reaped members.
     pub(crate) fn sample(
         &mut self,

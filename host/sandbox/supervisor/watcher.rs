@@ -80,7 +80,9 @@ impl Watcher {
         let pair = sys::socket_pair(0).step(Stage::Supervisor, "open a socket")?;
         let cell = Cell::make(keeper, name, Role::Leader)?;
         let mut members = Members::of_this_process().step(Stage::Supervisor, "list children through /proc")?;
-        let ready = |pidfd: &[BorrowedFd]| drop(sys::send(host.as_fd(), &protocol::encode(&Event::Ready), pidfd));
+        let say_ready = |pidfd: &[BorrowedFd]| sys::send(host.as_fd(), &protocol::encode(&Event::Ready), pidfd);
+        // The kernel limits the descriptors in flight. The host can do without this one, but not without the word.
+        let ready = |pidfd: &[BorrowedFd]| drop(say_ready(pidfd).or_else(|_| say_ready(&[])));
         command.iter().for_each(|_| ready(&[]));
         let (leader, reports, leader_exit) = match command {
             Some(command) => match sys::fork(0).step(Stage::Supervisor, "fork")? {
@@ -132,7 +134,7 @@ impl Watcher {
         };
         match order {
             Order::Watch { caps } => {
-                self.meter = Some(Meter::new(caps));
+                self.meter.get_or_insert_with(|| Meter::new(caps)).hurry(caps);
                 None
             }
             Order::Measure => {
@@ -225,6 +227,9 @@ fn meet_leader(reports: BorrowedFd, host: BorrowedFd, members: &mut Members) -> 
     let message = sys::receive(reports, 1024).map(|(message, _)| message).unwrap_or_default();
     if let Some(why) = message.strip_prefix(b"failed ") {
         return Err(Failure { stage: Stage::Confine, message: String::from_utf8_lossy(why).into_owned() });
+    }
+    if let Some([code]) = numbers(&message, "unforked") {
+        return Err(io::Error::from_raw_os_error(code as i32)).step(Stage::Confine, "fork the warm parent");
     }
     let mut meet = || {
         let [leader, holder] = numbers(&message, "started").ok_or(io::ErrorKind::UnexpectedEof)?.map(|pid| pid as u32);

@@ -49,17 +49,22 @@ pub(super) async fn serve(
         worker.tree.set_gate(gate.clone());
         worker.state.gate = Some(gate);
     }
-    let exchange = match Exchange::new(worker, job) {
-        Ok(exchange) => exchange,
-        Err(why) => return Ok(Error::internal(format!("cannot watch the call: {why}")).into()),
-    };
+    // Before the call's code can run, so that its limits hold even if this thread stalls. One word to the supervisor
+    // does for calls in quick succession, as those that share a process have the same limits.
+    if worker.state.watched.is_none_or(|at| at.elapsed() >= Tree::FIRST_SAMPLE) {
+        worker.state.watched = Some(Instant::now());
+        worker.tree.watch(caps(&job.policy.limits));
+    }
+    // A little after the host's own deadline, which is the one that words the error.
+    worker.tree.limit_time(job.time_left() + Duration::from_millis(20));
+    let exchange = Exchange::new(worker, job).map_err(|why| sandbox::Error::supervisor("watch the call", why))?;
     let [work, ..] = worker.tree.folders();
-    let mut call = Call { exchange, tree: &worker.tree, job, work, usage: None, is_dead: false };
+    let mut call = Call { exchange, tree: &worker.tree, job, work, usage: None, is_quick: false, is_dead: false };
     let mut served = call.run(&worker.state, pool.recipe.confinement.writes_outside()).await?;
-    let (usage, started) = (call.usage, call.exchange.events.started);
+    let (usage, is_quick, started) = (call.usage, call.is_quick, call.exchange.events.started);
     drop(call);
 
-    // The leader's own figures may be below those of its whole tree after an earlier call.
+    // The supervisor's last sample may be older than the last quick call.
     let earlier = worker.state.used;
     let usage =
         usage.map(|now| Usage { cpu: now.cpu.max(earlier.cpu), peak_memory: now.peak_memory.max(earlier.peak_memory) });
@@ -74,6 +79,9 @@ pub(super) async fn serve(
     }
     (worker.state.started, worker.state.loaded) = (started, true);
     worker.state.used = usage.unwrap_or_default();
+    if let Some((leader, _)) = (served.reusable && !is_quick).then(|| worker.tree.leader_usage()).flatten() {
+        worker.state.others_cpu = worker.state.used.cpu.saturating_sub(leader.cpu);
+    }
     Ok(served)
 }
 
@@ -83,6 +91,8 @@ struct Call<'a> {
     job: &'a Job,
     work: PathBuf,
     usage: Option<Usage>,
+    /// Whether `usage` was read here, with only the leader's share brought up to date.
+    is_quick: bool,
     is_dead: bool,
 }
 
@@ -108,8 +118,9 @@ impl Call<'_> {
             && self.tree.lift_time_limit();
         // A clean result need not wait for the kill, unless what still runs could change files that the caller reads.
         let until_dead = !reusable && (!answered || has_files || writes_outside || job.policy.keep);
-        if !until_dead && sent.elapsed() < Tree::FIRST_SAMPLE {
-            self.usage = self.usage.or_else(|| self.measure_here());
+        if !until_dead && self.usage.is_none() && sent.elapsed() < Tree::FIRST_SAMPLE {
+            self.usage = self.measure_here().map(|leader| Usage { cpu: leader.cpu + state.others_cpu, ..leader });
+            self.is_quick = self.usage.is_some();
         }
         if self.usage.is_none() {
             if answered {
@@ -159,12 +170,6 @@ impl Call<'_> {
         let scratch = job.granted.workspace.as_ref().map(|_| ("HANDLER_SCRATCH", &*work));
         channel.queue("run", job.run_frame(scratch).into_bytes());
         channel.flush();
-        // A little after the host's own deadline, which is the one that words the error.
-        self.tree.limit_time(job.time_left() + Duration::from_millis(20));
-        // Calls that share a process have the same limits.
-        if !state.loaded {
-            self.tree.watch(caps(&job.policy.limits));
-        }
     }
 
     /// The leader's figures, unless the supervisor has something to say or a limit to judge.

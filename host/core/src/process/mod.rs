@@ -59,6 +59,10 @@ impl ProcessRuntime {
                 Ok(ending) => return Ok(Ending { protections, ..ending }),
                 Err(error) => error,
             };
+            if error.kind == sandbox::ErrorKind::Exhausted {
+                // The pool is sound, and a new one would need more of what is short.
+                return Err(confine::explain(error));
+            }
             pool.condemn();
             let said = pool.sandbox.parent_log();
             if error.kind == sandbox::ErrorKind::Parent && !said.is_empty() && attempt > 1 {

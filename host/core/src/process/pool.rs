@@ -192,7 +192,10 @@ impl Pool {
         let Some(parent) = self.parent.as_ref().filter(|_| warm) else {
             return Worker::spawn(&self.sandbox, Leader::Exec(command));
         };
-        self.parent_started.get_or_init(|| self.sandbox.start_parent(parent)).clone()?;
+        self.parent_started
+            .get_or_init(|| self.sandbox.start_parent(parent))
+            .clone()
+            .inspect_err(|_| self.condemn())?;
         Worker::spawn(&self.sandbox, Leader::Fork)
     }
 }

@@ -73,7 +73,7 @@ impl Enclosure {
         timeout.into_iter().for_each(|timeout| tree.limit_time(timeout));
         let events = (tree.as_fd().try_clone_to_owned())
             .and_then(|fd| owned_async_fd(fd, Interest::READABLE))
-            .map_err(|why| Error::internal(format!("cannot watch the program: {why}")))?;
+            .map_err(|why| confine::explain(handler_sandbox::Error::supervisor("watch the program", why)))?;
         if let Event::Failed(error) = next_event(&events, &tree).await {
             return Err(confine::explain(error));
         }

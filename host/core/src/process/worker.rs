@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use handler_sandbox::{self as sandbox, Event, Leader, Sandbox, Tree, Usage};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
@@ -33,6 +34,10 @@ pub(super) struct State {
     pub(super) loaded: bool,
     /// What it had used at the end of its last call.
     pub(super) used: Usage,
+    /// How much of that processor time was not the leader's own.
+    pub(super) others_cpu: Duration,
+    /// When its supervisor was last told that work begins.
+    pub(super) watched: Option<Instant>,
     pub(super) gate: Option<Arc<Gate>>,
 }
 

@@ -22,6 +22,20 @@ async fn quick_calls_are_measured_each_by_itself() {
     let cpu = async |seconds: f64| host.run(python(spin).reuse("b").input(json!(seconds))).await.usage.cpu_ms.unwrap();
     assert!(cpu(0.3).await >= 300.0);
     assert!(cpu(0.0).await < 150.0);
+
+    let spawn = "
+import subprocess, sys, time
+def handler(input):
+    if input:
+        subprocess.run([sys.executable, '-c', 'import time\\nwhile time.process_time() < 0.3: pass'])
+        time.sleep(0.2)";
+    let cpu = async |child: bool| host.run(python(spawn).reuse("c").input(json!(child))).await.usage.cpu_ms.unwrap();
+    assert!(cpu(true).await >= 250.0);
+    let mut later = 0.0;
+    for _ in 0..100 {
+        later += cpu(false).await;
+    }
+    assert!(later > 0.0 && later < 250.0, "{later}");
 }
 
 #[tokio::test]
