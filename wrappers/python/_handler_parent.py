@@ -12,7 +12,6 @@ import sys
 sys.path.append(sys.path.pop(0))  # our folder goes last, behind the user's modules
 
 import _socket
-import ctypes
 import gc
 import json
 import os
@@ -27,6 +26,21 @@ if TYPE_CHECKING:
 
     Step = tuple[str, list[Any]]
 
+
+def _import_ctypes() -> Any:
+    """From Python 3.14 it brings `threading`, whose hook slows every fork. A call that needs that loads it anew."""
+    hooks: Any = os
+    register, unwanted = os.register_at_fork, {"sysconfig", "threading"} - set(sys.modules)
+    hooks.register_at_fork = lambda **_: None
+    try:
+        return __import__("ctypes")
+    finally:
+        hooks.register_at_fork = register
+        for name in unwanted:
+            sys.modules.pop(name, None)
+
+
+ctypes = _import_ctypes()
 _REQUESTS = 3
 _MOST_DESCRIPTORS = 24
 _IMPORT_SECONDS = 60

@@ -90,7 +90,8 @@ impl Decoder {
             return Err(too_large(what, length, limit));
         }
         // Pages that are never written cost nothing, but a limit may be set far past what can be reserved.
-        let payload = Vec::with_capacity(length.min(256 << 20) as usize);
+        let mut payload = Vec::with_capacity(length.min(256 << 20) as usize);
+        handler_sandbox::prefer_huge_pages(&mut payload);
         Ok((Frame { tag, payload }, length as usize))
     }
 

@@ -72,12 +72,19 @@ impl Json {
         if !spaced {
             return Ok(Self { text: Arc::new(raw), depth: deepest });
         }
-        let mut text = String::with_capacity(raw.get().len());
-        for_each_token(raw.get(), |token| {
-            if !token.as_bytes()[0].is_ascii_whitespace() {
-                text.push_str(token);
+        // In place, as fresh pages for a large text cost more than all the rest.
+        let mut bytes = Box::<str>::from(raw).into_string().into_bytes();
+        let (mut start, mut kept) = (0, 0);
+        while start < bytes.len() {
+            let end = token_end(&bytes, start);
+            if !bytes[start].is_ascii_whitespace() {
+                bytes.copy_within(start..end, kept);
+                kept += end - start;
             }
-        });
+            start = end;
+        }
+        bytes.truncate(kept);
+        let text = String::from_utf8(bytes).map_err(<serde_json::Error as serde::de::Error>::custom)?;
         Ok(Self { text: Arc::new(RawValue::from_string(text)?), depth: deepest })
     }
 }
@@ -103,19 +110,25 @@ fn for_each_token<'a>(text: &'a str, mut visit: impl FnMut(&'a str)) {
     let bytes = text.as_bytes();
     let mut start = 0;
     while start < bytes.len() {
-        let mut end = start + 1;
-        if bytes[start] == b'"' {
-            while let Some(offset) = memchr::memchr(b'"', &bytes[end..]) {
-                let backslashes = bytes[..end + offset].iter().rev().take_while(|byte| **byte == b'\\').count();
-                end += offset + 1;
-                if backslashes % 2 == 0 {
-                    break;
-                }
-            }
-        }
+        let end = token_end(bytes, start);
         visit(&text[start..end]);
         start = end;
     }
+}
+
+/// The end of the string that begins at `start`, or of the one byte there. It looks at nothing before `start`.
+fn token_end(bytes: &[u8], start: usize) -> usize {
+    let mut end = start + 1;
+    if bytes[start] == b'"' {
+        while let Some(offset) = memchr::memchr(b'"', &bytes[end..]) {
+            let backslashes = bytes[end..end + offset].iter().rev().take_while(|byte| **byte == b'\\').count();
+            end += offset + 1;
+            if backslashes % 2 == 0 {
+                break;
+            }
+        }
+    }
+    end
 }
 
 /// Decodes UTF-8, or UTF-16 with a byte-order mark, and drops the mark. The error completes "the input is …".

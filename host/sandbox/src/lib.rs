@@ -31,7 +31,7 @@ pub use paths::{
 };
 pub use sandbox::{Closer, Command, Leader, Sandbox};
 pub use spec::{Grant, Layers, Network, Spec};
-pub use sys::{async_fd, landlock_abi, owned_async_fd};
+pub use sys::{async_fd, landlock_abi, owned_async_fd, prefer_huge_pages};
 pub use tree::{Caps, End, Event, Tree, Usage};
 
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -29,6 +29,17 @@ pub fn owned_async_fd(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<Own
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }
 
+/// Asks for huge pages behind a large buffer that is about to be filled, which saves most of its page faults.
+pub fn prefer_huge_pages(buffer: &mut Vec<u8>) {
+    const HUGE: usize = 2 << 20;
+    let spare = buffer.spare_capacity_mut();
+    let aligned = spare.as_ptr().align_offset(HUGE);
+    if let Some(range) = spare.get_mut(aligned..).filter(|range| range.len() >= HUGE) {
+        // SAFETY: the range lies within the buffer, and this advice changes no contents.
+        unsafe { libc::madvise(range.as_mut_ptr().cast(), range.len() / HUGE * HUGE, libc::MADV_HUGEPAGE) };
+    }
+}
+
 fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -54,7 +54,7 @@ const PROPORTIONAL: [&str; 3] = ["Pss_Anon:", "SwapPss:", "Pss_Shmem:"];
 impl Meter {
     pub(crate) fn new(caps: Caps) -> Self {
         let now = Instant::now();
-        let (next_sample, next_file_sample) = (now + BUSY_INTERVAL, now + BUSY_INTERVAL);
+        let (next_sample, next_file_sample) = (now + BUSY_INTERVAL, now + FILES_INTERVAL);
         Self { caps, next_sample, interval: BUSY_INTERVAL, next_file_sample, files_may_differ: true, memory_files: 0 }
     }
 

@@ -52,6 +52,17 @@ async fn preloaded_modules_are_loaded_and_a_missing_one_is_named() {
 }
 
 #[tokio::test]
+async fn threads_are_forgotten_in_a_handlers_own_fork() {
+    let source = "
+import os, threading, time
+def handler(input):
+    threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+    child = os.fork() or os._exit(threading.active_count())
+    return [threading.active_count(), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])]";
+    assert_eq!(value(&Host::new(), python(source)).await, json!([2, 1]));
+}
+
+#[tokio::test]
 async fn reuse_needs_the_same_key_source_and_policy_and_ends_at_a_failure() {
     let (host, request) = (Host::new(), python(COUNTER).reuse("a"));
     assert_eq!((value(&host, request.clone()).await, value(&host, request.clone()).await), (json!(1), json!(2)));
