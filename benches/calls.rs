@@ -11,12 +11,15 @@ use std::time::{Duration, Instant};
 use handler_host::{Host, Json, Language, Policy, Request, Runtime, SandboxMode};
 use serde_json::json;
 
-const SUSTAINED: Duration = Duration::from_secs(3);
-const GENTLE: Duration = Duration::from_secs(4);
+/// The ways take turns, so that a drift in the machine's speed touches them all.
+const ROUNDS: usize = 3;
+const SUSTAINED: Duration = Duration::from_secs(2);
+const GENTLE: Duration = Duration::from_secs(1);
+const FEWEST_GENTLE: usize = 15;
+const PAUSE: Duration = Duration::from_millis(10);
 /// Shows that a call's cost does not grow with the embedding program's memory.
 const LARGE_HOST: &str = "fresh, 2 GiB host";
 
-#[derive(Clone, Copy)]
 struct Subject {
     language: Language,
     handler: &'static str,
@@ -24,7 +27,7 @@ struct Subject {
     bare: (&'static str, &'static str),
     /// Code that prints the process's own `/proc` status.
     status: &'static str,
-    /// Long enough for the last call's clean-up and the next process's start.
+    /// Long enough for the last call's clean-up and the next spare's start.
     pause: Duration,
 }
 
@@ -34,14 +37,14 @@ const SUBJECTS: [Subject; 2] = [
         handler: "def handler(input): return {'sum': input['a'] + input['b']}",
         bare: ("-c", "import json, sys\nprint(json.dumps(handler(json.load(sys.stdin)), separators=(',', ':')))"),
         status: "print(open('/proc/self/status').read())",
-        pause: Duration::from_millis(10),
+        pause: Duration::from_millis(20),
     },
     Subject {
         language: Language::Node,
         handler: "function handler(input) { return {sum: input.a + input.b} }",
         bare: ("-e", "console.log(JSON.stringify(handler(JSON.parse(fs.readFileSync(0, 'utf8')))))"),
         status: "console.log(fs.readFileSync('/proc/self/status', 'utf8'))",
-        pause: Duration::from_millis(80),
+        pause: Duration::from_millis(250),
     },
 ];
 
@@ -84,20 +87,26 @@ fn spawned_memory(argv: &[String], status: &str) -> Option<u64> {
     Some(printed.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
 }
 
-async fn measure(name: String, way: Way, subject: Subject) {
-    for number in 0..4 {
+#[derive(Default)]
+struct Figures {
+    times_ms: Vec<f64>,
+    calls: u64,
+    busy: Duration,
+    memory: Option<u64>,
+}
+
+/// Adds one round: calls one at a time with a pause between them, then as many as the machine can make.
+async fn measure(way: Way, pause: Duration, mut figures: Figures) -> Figures {
+    for number in 0..3 {
         way.call(number).await;
+        tokio::time::sleep(pause).await;
     }
-    let (mut times, mut memory, started) = (Vec::new(), None, Instant::now());
-    while started.elapsed() < GENTLE || times.len() < 100 {
-        tokio::time::sleep(subject.pause).await;
+    let (earlier, started) = (figures.times_ms.len(), Instant::now());
+    while started.elapsed() < GENTLE || figures.times_ms.len() < earlier + FEWEST_GENTLE {
         let begun = Instant::now();
-        memory = way.call(times.len() as u64).await;
-        times.push(begun.elapsed().as_secs_f64() * 1000.0);
-    }
-    times.sort_by(f64::total_cmp);
-    if let Way::Spawn(argv) = &way {
-        memory = spawned_memory(argv, subject.status);
+        figures.memory = way.call(figures.times_ms.len() as u64).await;
+        figures.times_ms.push(begun.elapsed().as_secs_f64() * 1000.0);
+        tokio::time::sleep(pause).await;
     }
 
     let (callers, started) = (2 * std::thread::available_parallelism().map_or(1, usize::from), Instant::now());
@@ -110,8 +119,17 @@ async fn measure(name: String, way: Way, subject: Subject) {
         calls
     };
     let callers: tokio::task::JoinSet<u64> = (0..callers).map(|_| caller(way.clone())).collect();
-    let rate = callers.join_all().await.iter().sum::<u64>() as f64 / started.elapsed().as_secs_f64();
-    let (p50, p99) = (times[times.len() / 2], times[times.len() * 99 / 100]);
+    figures.calls += callers.join_all().await.iter().sum::<u64>();
+    figures.busy += started.elapsed();
+    // Its spares are then ready again, as they were at the start, and take nothing from the next way's turn.
+    tokio::time::sleep(pause).await;
+    figures
+}
+
+fn report(name: &str, Figures { mut times_ms, calls, busy, memory }: Figures) {
+    times_ms.sort_by(f64::total_cmp);
+    let (p50, p99) = (times_ms[times_ms.len() / 2], times_ms[times_ms.len() * 99 / 100]);
+    let rate = calls as f64 / busy.as_secs_f64();
     println!("{}", json!({"name": name, "p50_ms": p50, "p99_ms": p99, "calls_per_s": rate, "memory_bytes": memory}));
 }
 
@@ -145,26 +163,35 @@ async fn main() {
         let library = |policy: Policy, request: &Request| {
             Way::Library(Host::builder().policy(policy).build(), request.clone().into())
         };
+        let landlock = Policy::default().with_sandbox(SandboxMode::Landlock);
         let ways = [
-            ("bare spawn", Way::Spawn(bare.clone().into())),
-            ("bubblewrap", Way::Spawn([&bubblewrap(&program)[..], &bare].concat().into())),
-            ("fresh", library(Policy::default(), &request)),
-            (LARGE_HOST, library(Policy::default(), &request)),
-            ("Landlock alone", library(Policy::default().with_sandbox(SandboxMode::Landlock), &request)),
-            ("reuse", library(Policy::default(), &request.clone().reuse("bench"))),
-            ("WASI", library(Policy::default().with_runtime(Runtime::Wasi), &request)),
+            ("bare spawn", Way::Spawn(bare.clone().into()), PAUSE),
+            ("fresh", library(Policy::default(), &request), subject.pause),
+            (LARGE_HOST, library(Policy::default(), &request), subject.pause),
+            ("Landlock alone", library(landlock, &request), subject.pause),
+            ("reuse", library(Policy::default(), &request.clone().reuse("bench")), PAUSE),
+            ("WASI", library(Policy::default().with_runtime(Runtime::Wasi), &request), PAUSE),
+            ("bubblewrap", Way::Spawn([&bubblewrap(&program)[..], &bare].concat().into()), PAUSE),
         ];
-        for (name, way) in ways {
-            let ballast_bytes = if name == LARGE_HOST { 2 << 30 } else { 0 };
-            let name = format!("{} {name}", subject.language);
-            if wanted.is_empty() || wanted.iter().any(|part| name.contains(part)) {
-                let _ballast = std::hint::black_box(vec![1_u8; ballast_bytes]);
+        let mut ways: Vec<_> = (ways.into_iter())
+            .filter(|(name, ..)| *name != LARGE_HOST || subject.language == Language::Python)
+            .map(|(name, way, pause)| (format!("{} {name}", subject.language), way, pause, Figures::default()))
+            .filter(|(name, ..)| wanted.is_empty() || wanted.iter().any(|part| name.contains(part)))
+            .collect();
+        for _ in 0..ROUNDS {
+            for (name, way, pause, figures) in &mut ways {
+                let _ballast = std::hint::black_box(vec![1_u8; if name.ends_with(LARGE_HOST) { 2 << 30 } else { 0 }]);
                 // As a task, like a server's caller: the main thread would hear of each answer at second hand.
-                tokio::spawn(measure(name, way.clone(), subject)).await.expect("the measurement failed");
+                let round = tokio::spawn(measure(way.clone(), *pause, std::mem::take(figures)));
+                *figures = round.await.expect("the measurement failed");
             }
-            if let Way::Library(host, _) = way {
-                host.shutdown().await;
+        }
+        for (name, way, _, mut figures) in ways {
+            match way {
+                Way::Spawn(argv) => figures.memory = spawned_memory(&argv, subject.status),
+                Way::Library(host, _) => host.shutdown().await,
             }
+            report(&name, figures);
         }
     }
 }

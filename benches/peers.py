@@ -15,7 +15,7 @@ from sidecar import BINARY, Client, peak_memory, serve
 
 Row = dict[str, Any]
 INPUT = {"a": 1, "b": 2}
-PACE = argparse.Namespace(calls=200, pause=0.01, seconds=3, clients=2 * len(os.sched_getaffinity(0)))
+PACE = argparse.Namespace(calls=200, pause=0.02, seconds=3, clients=2 * len(os.sched_getaffinity(0)))
 
 
 def program(value: dict[str, int]) -> str:
