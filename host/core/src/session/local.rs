@@ -27,7 +27,7 @@ use super::question::Probe;
 use super::run::Run;
 use super::toolbox::{self, Toolbox};
 use super::toolchains;
-use crate::process::{Enclosure, Program, blocking, on_path};
+use crate::process::{Enclosure, Program, on_path};
 use crate::{Error, ErrorKind, Protection, SandboxMode};
 
 /// Leaves time to kill within five seconds.
