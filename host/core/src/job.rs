@@ -135,10 +135,6 @@ impl Job {
             .with_hint("allow more time with --timeout")
     }
 
-    pub(crate) fn memory_error(&self) -> Error {
-        memory_error(&self.policy.limits)
-    }
-
     /// The ending of a process or guest that exited with no result. `failure` is a script's `error` frame.
     pub(crate) fn exited(&self, code: i32, how: &str, failure: Option<Error>) -> Ending {
         let result = match (self.request.script, code) {

@@ -73,6 +73,7 @@ pub(crate) struct Set {
     files: PathBuf,
     hold: File,
     /// True only for the guest that compiles it.
+    #[cfg_attr(not(feature = "wasi"), allow(dead_code))]
     pub(crate) writable: bool,
 }
 

@@ -84,7 +84,7 @@ pub(super) fn of(report: Report, interruption: Option<Error>, job: &Job) -> Endi
             }
             ending
         }
-        Guest::MemoryLimit => job.memory_error().into(),
+        Guest::MemoryLimit => crate::job::memory_error(&job.policy.limits).into(),
         Guest::OutputLimit { what, length } => frame::too_large(what, length, job.policy.limits.max_output).into(),
         Guest::Stopped => interruption.unwrap_or_else(|| Error::internal("the guest stopped unasked")).into(),
         Guest::Unavailable(why) => Error::unavailable(why).into(),
