@@ -112,7 +112,7 @@ def interpreter(language: str, program: str) -> str:
 
 
 def ratio(value: float, target: int | None) -> str:
-    return f"{value:.1f}×" + ("" if target is None else f" ({'meets' if value >= target else 'MISSES'} {target}×)")
+    return f"{value:.1f}×" + ("" if target is None else f" (target {target}×{'' if value >= target else ', missed'})")
 
 
 def row(name: str, figures: Figures, latency: str, rate: str) -> str:
@@ -150,7 +150,7 @@ def main() -> int:
                 rate = ratio(ours.rate / base.rate, RATE_TARGETS.get((language, mode)))
                 lines.append(row(f"{language}, {mode}", ours, latency, rate))
     print(*lines, sep="\n")
-    return int(any("MISSES" in line for line in lines))
+    return int(any("missed" in line for line in lines))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import subprocess
 import sys
@@ -95,6 +96,9 @@ SECTIONS: dict[str, Callable[[], str]] = {"calls": calls} | {name: partial(scrip
 def main() -> None:
     if unknown := set(sys.argv[1:]) - set(SECTIONS):
         sys.exit(f"error: there is no section {unknown.pop()}\nhint: the sections are {', '.join(SECTIONS)}")
+    # Handlers never see these, so bare spawns must not. NODE_EXTRA_CA_CERTS alone doubles the time that Node takes.
+    for variable in [variable for variable in os.environ if variable.startswith(("NODE_", "PYTHON"))]:
+        del os.environ[variable]
     for name in sys.argv[1:] or SECTIONS:
         figures = SECTIONS[name]()
         print(f"{name}\n\n{figures}\n", flush=True)
