@@ -18,6 +18,8 @@ ROOT = Path(__file__).resolve().parents[2]
 TOOLS = Path(os.environ.get("HANDLER_TEST_TOOLS", ROOT / "tests/.tools")).resolve()
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 LAYERS = ["auto", "landlock", "namespaces"]
+# Once a test has used gRPC, it would start its threads again in every child, and can crash there before the exec.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 
 def pytest_addoption(parser):

@@ -45,6 +45,8 @@ class Server:
         listening = self.wait_for_log("listening")
         self.address, self.url = listening["address"], f"http://{listening['address']}"
         self.token = token or json.loads(Path(listening["state_file"]).read_text())["token"]
+        # The probe's own calls take slots, and show among the runs.
+        self.wait_for_log("probed")
 
     def logs(self, message=None):
         lines = [json.loads(line) for line in self.log_file.read_text().split("\n")[:-1] if line.startswith("{")]

@@ -37,7 +37,8 @@ def catches(process, number):
 
 @pytest.mark.parametrize("number", SIGNALS)
 def test_a_signal_cancels_and_leaves_nothing(handler, number):
-    process, marker = start_stubborn(handler, "--json", preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL))
+    handler.prefix += ["/usr/bin/env", "--default-signal=HUP"]
+    process, marker = start_stubborn(handler, "--json")
     process.send_signal(number)
     outcome = json.loads(process.communicate(timeout=30)[0])
     assert (process.returncode, outcome["error"]["kind"], outcome["stdout"]) == (128 + number, "cancelled", "started\n")
@@ -66,7 +67,8 @@ def test_a_signal_while_waiting_for_input_gives_an_outcome(handler):
 
 
 def test_an_ignored_hangup_stays_ignored(handler):
-    process, _ = start_stubborn(handler, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    handler.prefix += ["/usr/bin/env", "--ignore-signal=HUP"]
+    process, _ = start_stubborn(handler)
     assert catches(process, signal.SIGTERM) and not catches(process, signal.SIGHUP)
 
 

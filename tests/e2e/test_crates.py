@@ -13,6 +13,7 @@ CRATES = sorted(
     str(manifest.parent.relative_to(ROOT))
     for pattern in ("*", "host/*")
     for manifest in ROOT.glob(f"{pattern}/Cargo.toml")
+    if "publish = false" not in manifest.read_text()
 )
 # The path that a source includes, or the start of one that a macro completes.
 INCLUDED = re.compile(r'(?:include(?:_str|_bytes)?!\(\s*(?:concat!\(\s*)?|#\[path = )"([^"]+)"')

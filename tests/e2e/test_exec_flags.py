@@ -1,6 +1,5 @@
 """`handler exec` with --ask, --user and --runner, and as the runner of a shell agent."""
 
-import fcntl
 import os
 import pty
 import pwd
@@ -9,7 +8,6 @@ import select
 import shutil
 import signal
 import subprocess
-import termios
 
 import pytest
 from conftest import ROOT, SYSTEM_PATH, processes_with, wait_until
@@ -24,8 +22,11 @@ class Terminal:
     def __init__(self, handler, command, typed_ahead=b"", **options):
         self.ours, self.theirs = pty.openpty()
         os.write(self.ours, typed_ahead)
-        options |= {"start_new_session": True, "preexec_fn": lambda: fcntl.ioctl(self.theirs, termios.TIOCSCTTY, 0)}
-        self.process = subprocess.Popen(command, **handler.options(**options))
+        if handler.account:
+            os.fchown(self.theirs, handler.account.pw_uid, -1)
+        # The first terminal that a session's leader opens becomes its controlling one.
+        command = ["/bin/sh", "-c", ': <>"$0" && exec "$@"', os.ttyname(self.theirs), *command]
+        self.process = subprocess.Popen(command, **handler.options(start_new_session=True, **options))
         handler.started.append(self.process)
 
     def answer(self, keys):

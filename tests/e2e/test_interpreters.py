@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 
 import pytest
@@ -101,8 +100,9 @@ def test_a_launcher_that_fails_is_quoted(handler):
 
 
 def test_a_host_whose_parent_ignores_sigchld_finds_its_interpreter(handler):
-    options = {"preexec_fn": lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN), "env": {"XDG_CACHE_HOME": None}}
-    assert handler.python(VERSION, **options)["output"] == version_of(tool("python-recent", "python3"))
+    handler.prefix += ["/usr/bin/env", "--ignore-signal=CHLD"]
+    outcome = handler.python(VERSION, env={"XDG_CACHE_HOME": None})
+    assert outcome["output"] == version_of(tool("python-recent", "python3"))
 
 
 def test_a_shim_never_runs_a_program_that_calls_can_write(handler):

@@ -46,7 +46,6 @@ def test_a_handler_with_a_profile_takes_no_callers_packages(handler):
 def test_the_base_set_serves_every_call_and_dify(handler, registry):
     registry.npm("small", "exports.x = 7")
     server = Server(handler, settings='python_packages = ["tiny==1.0"]\nnode_packages = ["small"]')
-    server.wait_for_log("probed")
     assert len(sets(handler)) == 2
     assert server.run(VERSION)["output"] == server.run(VERSION, packages=["Tiny"])["output"] == "1.0"
     assert server.run("exports.handler = () => require('small').x", "node")["output"] == 7

@@ -33,9 +33,7 @@ def frugal(make_module_handler):
     runner = make_module_handler()
     runner.write("handlers/echo.py", ECHO)
     runner.write("handlers/sleep.py", SLEEP)
-    server = Server(runner, "--handlers", "handlers", settings="[serve]\nmax_body = '1MiB'\nmax_total_body = '1MiB'")
-    server.wait_for_log("probed")
-    return server
+    return Server(runner, "--handlers", "handlers", settings="[serve]\nmax_body = '1MiB'\nmax_total_body = '1MiB'")
 
 
 def head(server, path, length, authorization=None):
