@@ -58,7 +58,10 @@ async function preload(task) {
       load(name);
     } catch {}
   }
-  for (const name of task.import) await require("./esm.js").importFrom(location, name).catch(() => {});
+  for (const name of task.import)
+    await require("./esm.js")
+      .importFrom(location, name)
+      .catch(() => {});
   loading = false;
   process.env = env;
   if (missed) for (const file of Object.keys(load.cache)) if (file.startsWith(task.folder)) delete load.cache[file];

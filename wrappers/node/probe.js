@@ -1,4 +1,5 @@
 // Describes this interpreter to the host: a mark, then a line of JSON.
+// biome-ignore-all lint/style/useNodejsImportProtocol: a Node that is too old must get far enough to say so
 "use strict";
 
 const fs = require("fs");
