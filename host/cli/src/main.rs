@@ -8,6 +8,8 @@ mod patient;
 mod print;
 mod settings;
 mod signals;
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+mod static_link;
 
 use std::process::ExitCode;
 
