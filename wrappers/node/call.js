@@ -19,6 +19,10 @@ const { parse, parsePlainly, stringify, stringifyPlainly } = require("./values.j
  * @property {boolean} [learn]
  * @property {boolean} [script]
  * @property {Record<string, string>} [env]
+ * @property {Record<string, string>} [call_env]
+ * @property {Record<string, string>} [labels]
+ * @property {string} [traceparent]
+ * @property {string} [tracestate]
  * @property {number} [timeout_ms]
  * @property {number | null} [memory_bytes]
  * @property {boolean} [nan_null]
@@ -26,6 +30,11 @@ const { parse, parsePlainly, stringify, stringifyPlainly } = require("./values.j
  * @property {string | null} [client_context]
  * @property {string[]} [imported]
  * @property {boolean} [copy_source]
+ * @property {string} [entry]
+ * @property {boolean} [typed]
+ * @property {boolean} [describe]
+ * @property {boolean} [project]
+ * @property {boolean} [typescript]
  */
 
 /**
@@ -71,9 +80,14 @@ class Handler {
       // Before the source loads, as a large integer replaces JSON.stringify.
       const expected = this.loaded?.style ?? settings.style;
       let input = read(expected);
-      this.loaded ??= await loadHandler(this.source, this.filename, this.engine, settings.style);
+      this.loaded ??= await loadHandler(this.source, this.filename, this.engine, settings);
       const { loaded: entry, source, warnings } = this;
       if (hasPlainValues(entry.style) !== hasPlainValues(expected)) input = read(entry.style);
+      if (settings.describe) {
+        const found = require("./typed.js").describe(entry, source, this.engine.require, warnings);
+        return { tag: "result", payload: stringify(found, this.platform) };
+      }
+      if (settings.typed) input = await require("./typed.js").check(entry, input, context.call, warnings);
       this.current = { entry, source, input, context, warnings, whenIdle: undefined };
       const value = await styles[entry.style](this.current);
       const write = hasPlainValues(entry.style) ? stringifyPlainly : stringify;

@@ -23,6 +23,9 @@ function createContext(settings, platform) {
   const functionName = settings.name || "handler";
   return {
     id: settings.id,
+    labels: settings.labels ?? {},
+    traceparent: settings.traceparent ?? null,
+    tracestate: settings.tracestate ?? null,
     remainingMs,
     /** Calls a host function and waits for its answer. @param {string} name @param {unknown} [value] */
     call(name, value) {

@@ -36,6 +36,23 @@ function copySource(source, location) {
   }
 }
 
+/** Lets `require` load TypeScript, and find it by the name that it would have as JavaScript. */
+function requireTypeScript() {
+  const { otherSpellings, transpile } = require("./typescript.js");
+  for (const extension of [".ts", ".cts", ".mts"]) {
+    Module._extensions[extension] = (/** @type {any} */ module, /** @type {string} */ file) =>
+      module._compile(transpile(fs.readFileSync(file, "utf8"), file, true), file, "commonjs");
+  }
+  const { _resolveFilename: resolve } = Module;
+  /** @param {string} name @param {any[]} rest */
+  Module._resolveFilename = function (name, ...rest) {
+    const from = rest[0]?.filename;
+    const named = from && /^\.{0,2}\/.*\.[mc]?js$/.test(name) ? path.resolve(path.dirname(from), name) : undefined;
+    const meant = named && !fs.existsSync(named) ? otherSpellings(named).find(fs.existsSync) : undefined;
+    return resolve.call(this, meant ?? name, ...rest);
+  };
+}
+
 /** @param {import("./call.js").Settings} settings @param {string} source @returns {import("./load.js").Engine} */
 function createEngine({ filename, module_dir: folder, script, packages, copy_source: needsCopy }, source) {
   if (packages) require("./packages.js").usePackages(packages);
@@ -49,6 +66,7 @@ function createEngine({ filename, module_dir: folder, script, packages, copy_sou
   const moduleRequire = Module.createRequire(location);
   return {
     module,
+    require: moduleRequire,
     compileCommonJs(code) {
       /** @type {any} */
       const options = {
@@ -90,4 +108,4 @@ function createPlatform(callHost) {
   };
 }
 
-module.exports = { COMMONJS_PARAMETERS, Module, createEngine, createPlatform, useGlobalPackages };
+module.exports = { COMMONJS_PARAMETERS, Module, createEngine, createPlatform, requireTypeScript, useGlobalPackages };

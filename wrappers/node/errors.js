@@ -3,6 +3,7 @@
 
 const { RetryableError } = require("./context.js");
 const { LoadError } = require("./load.js");
+const { hintFor } = require("./typescript.js");
 const { InvalidOutput, stringify } = require("./values.js");
 
 const MAX_TEXT = 32000;
@@ -181,6 +182,7 @@ function describe(thrown, origin) {
     if (isError(error)) {
       failure.type = typeOf(error);
       failure.message = clip(`${error.message}`);
+      failure.hint = hintFor(failure.message);
       failure.retryable = error instanceof RetryableError;
       failure.data = dataOf(error, origin);
       addDetails(error, origin, failure);
@@ -194,4 +196,4 @@ function describe(thrown, origin) {
   return failure;
 }
 
-module.exports = { describe };
+module.exports = { causes, describe, framesOf, isError, syntaxHeading, typeOf };

@@ -2,14 +2,16 @@
 // share live bindings and need no package.json. Built-ins, packages and CommonJS go through Node's own loader.
 "use strict";
 
-const { existsSync, readFileSync, realpathSync } = require("node:fs");
+const { existsSync, readFileSync, realpathSync, statSync } = require("node:fs");
 const path = require("node:path");
 const { fileURLToPath, pathToFileURL } = require("node:url");
+const { types } = require("node:util");
 /** @type {any} */
 const vm = require("node:vm");
 const { COMMONJS_PARAMETERS, Module } = require("./engine.js");
 const { quietly } = require("./logs.js");
 const { declaredFolder, noteUse } = require("./packages.js");
+const { defaultImport, isTypeScript, otherSpellings, transpile } = require("./typescript.js");
 
 /** Modules by path, or nothing for a file that Node loads. @type {Map<string, any>} */
 const neighbours = new Map();
@@ -94,7 +96,7 @@ function createModule(code, identifier, location, isMain) {
 
 /** @param {string} code @param {string} file */
 function isModuleSyntax(code, file) {
-  if (file.endsWith(".mjs")) return true;
+  if (/\.m[jt]s$/.test(file)) return true;
   try {
     vm.compileFunction(code, COMMONJS_PARAMETERS);
     return false;
@@ -103,25 +105,59 @@ function isModuleSyntax(code, file) {
   }
 }
 
-/** The ES module that a relative specifier names, if it names one. @param {string} location @param {string} specifier */
-function findNeighbour(location, specifier) {
-  if (!/^(\.{0,2}\/|file:).*\.m?js$/.test(specifier)) return undefined;
-  const named = fileURLToPath(new URL(specifier, pathToFileURL(location)));
-  if (neighbours.has(named) || !existsSync(named)) return neighbours.get(named);
-  const file = realpathSync(named);
+/** @param {string} file */
+const isFile = (file) => existsSync(file) && statSync(file).isFile();
+
+/** The file that a relative specifier names, or else the one that it means in TypeScript. @param {string} location @param {string} specifier */
+function locate(location, specifier) {
+  if (!/^(\.{0,2}\/|\.\.?$|file:)/.test(specifier) || /[?#]/.test(specifier)) return undefined;
+  const named = path.resolve(fileURLToPath(new URL(specifier, pathToFileURL(location))));
+  return neighbours.has(named) ? named : [named, ...otherSpellings(named)].find(isFile);
+}
+
+/** The ES module in a file, if it holds one. @param {string | undefined} found */
+function findNeighbour(found) {
+  if (!found || neighbours.has(found)) return found && neighbours.get(found);
+  if (!/\.m?js$/.test(found) && !(isTypeScript(found) && !found.endsWith(".cts"))) return undefined;
+  const file = realpathSync(found);
   if (!neighbours.has(file)) {
-    const code = readFileSync(file, "utf8").replace(/^\ufeff/, "");
+    const text = readFileSync(file, "utf8").replace(/^\ufeff/, "");
+    const code = isTypeScript(file) ? transpile(text, file, false) : text;
     neighbours.set(file, isModuleSyntax(code, file) ? createModule(code, file, file, false) : undefined);
   }
   return neighbours.get(file);
 }
 
+/** What is no ES module beside the handler. @param {string} location @param {string} specifier @param {string | undefined} file @param {any} [attributes] @returns {Promise<any>} */
+async function importOther(location, specifier, file, attributes) {
+  const isLenient = isTypeScript(location);
+  if (file && (isTypeScript(file) || (isLenient && file.endsWith(".json")))) {
+    const exported = Module.createRequire(location)(file);
+    return { ...(Array.isArray(exported) ? {} : exported), default: defaultImport(exported, location, readFileSync) };
+  }
+  const isRespelled = file && path.basename(file) !== path.basename(decodeURI(specifier));
+  const namespace = await importPackage(location, isRespelled ? pathToFileURL(file).href : specifier, attributes);
+  // tsc lets code import any member of a CommonJS module by name, where Node knows only those that it can see.
+  const isCommonJs = isLenient && !Module.isBuiltin(specifier) && Object(namespace.default) === namespace.default;
+  const hidden = isCommonJs ? Object.entries(Object.getOwnPropertyDescriptors(namespace.default)) : [];
+  const added = hidden.filter(([name, found]) => found.enumerable && "value" in found && !(name in namespace));
+  const chosen = isCommonJs ? defaultImport(namespace.default, location, readFileSync) : namespace.default;
+  return added.length || chosen !== namespace.default
+    ? { ...Object.fromEntries(added.map(([name, { value }]) => [name, value])), ...namespace, default: chosen }
+    : namespace;
+}
+
 /** @param {string} specifier @param {object} referrer @param {{attributes?: object, assert?: object}} extra */
 async function link(specifier, referrer, extra) {
   const location = /** @type {string} */ (locations.get(referrer));
-  const neighbour = findNeighbour(location, specifier);
+  const file = locate(location, specifier);
+  const neighbour = findNeighbour(file);
   if (neighbour) return neighbour;
-  const namespace = await importPackage(location, specifier, extra.attributes ?? extra.assert);
+  return moduleOf(await importOther(location, specifier, file, extra.attributes ?? extra.assert));
+}
+
+/** @param {Record<string, unknown>} namespace */
+function moduleOf(namespace) {
   const names = Object.keys(namespace);
   const copy = quietly(
     () =>
@@ -147,8 +183,11 @@ async function evaluate(entry) {
 
 /** `import(specifier)` in the file at `location`. @param {string} location @param {string} specifier @param {object} [attributes] */
 async function importFrom(location, specifier, attributes) {
-  const neighbour = findNeighbour(location, specifier);
-  return neighbour ? evaluate(neighbour) : importPackage(location, specifier, attributes);
+  const file = locate(location, specifier);
+  const neighbour = findNeighbour(file);
+  if (neighbour) return evaluate(neighbour);
+  const namespace = await importOther(location, specifier, file, attributes);
+  return types.isModuleNamespaceObject(namespace) ? namespace : evaluate(moduleOf(namespace));
 }
 
 /** @param {string} code @param {string} filename @param {string} location @param {boolean} isMain */
@@ -157,4 +196,9 @@ function compileEntry(code, filename, location, isMain) {
   return () => evaluate(entry);
 }
 
-module.exports = { compileEntry, importFrom };
+/** Lets a file that failed be read and linked afresh, once it is mended or its packages are installed. */
+function forgetFailures() {
+  for (const [file, found] of neighbours) if (found?.status === "errored") neighbours.delete(file);
+}
+
+module.exports = { compileEntry, forgetFailures, importFrom };

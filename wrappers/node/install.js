@@ -1,5 +1,6 @@
-// Installs packages into a folder with npm, and describes them. None of their code runs.
-// The argument is the task as JSON. Lines that start with `handler-step` are progress; the others explain a failure.
+// Installs packages into a folder with npm, and describes them. None of their code runs here.
+// The argument is a file with the task as JSON. Lines that start with `handler-step` are progress; the others explain
+// a failure.
 "use strict";
 
 const childProcess = require("node:child_process");
@@ -8,6 +9,9 @@ const os = require("node:os");
 const path = require("node:path");
 
 const NO_INSTALLER = 69;
+const WRONG_HASH = 71;
+/** Takes requests for builds. */
+const HOST = 3;
 const OPTIONS = `--ignore-scripts --no-bin-links --no-audit --no-fund --no-update-notifier --no-progress --no-color
   --no-global --no-workspaces --no-dry-run --no-package-lock-only --package-lock --lockfile-version=3
   --loglevel=error`.split(/\s+/);
@@ -39,9 +43,8 @@ function cacheOptions() {
   }
 }
 
-/** @param {string} folder */
-function install(folder) {
-  fs.writeSync(1, "handler-step with npm\n");
+/** @param {string} folder @param {...string} command */
+function runNpm(folder, ...command) {
   const env = {
     ...process.env,
     PATH: `${path.dirname(process.execPath)}:${process.env.PATH}`,
@@ -53,7 +56,7 @@ function install(folder) {
     npm_config_allow_directory: "none",
   };
   // With --prefix, npm would look for the machine's settings in the folder too, and so miss its registry.
-  const args = ["install", ...OPTIONS, ...cacheOptions()];
+  const args = [...command, ...OPTIONS, ...cacheOptions()];
   const npm = childProcess.spawnSync("npm", args, { cwd: folder, env, encoding: "utf8" });
   if (npm.error && "code" in npm.error && npm.error.code === "ENOENT") fail("there is no npm on PATH", NO_INSTALLER);
   const lines = `${npm.error?.message ?? npm.stderr}`.split("\n").filter((line) => line && !CHATTER.test(line));
@@ -61,7 +64,23 @@ function install(folder) {
   if (lines.some((line) => line.includes("EALLOWREMOTE"))) {
     lines.push("if your registry keeps its tarballs at another address, set npm_config_allow_remote=all");
   }
-  if (npm.status !== 0) fail(lines.slice(0, 20).join("\n"));
+  const usage = lines.findIndex((line) => line.includes("Clean install a project"));
+  const reason = lines.slice(0, usage < 0 ? 20 : Math.min(usage, 20)).join("\n");
+  if (npm.status !== 0) fail(reason, reason.includes("EINTEGRITY") ? WRONG_HASH : 1);
+  return npm.stdout;
+}
+
+/** npm leaves out an optional package whose hash is wrong, and succeeds. @param {string} folder @param {object} locked */
+function checkLeftOut(folder, locked) {
+  for (const [location, { name, version, integrity, os: systems, cpu }] of Object.entries(locked)) {
+    const fits = (systems?.includes(process.platform) ?? true) && (cpu?.includes(process.arch) ?? true);
+    if (!fits || !integrity?.startsWith("sha512-") || fs.existsSync(path.join(folder, location))) continue;
+    const wanted = `${name ?? location.replace(/^.*node_modules\//, "")}@${version}`;
+    const found = runNpm(folder, "view", wanted, "dist.integrity").trim();
+    if (found.startsWith("sha512-") && !integrity.includes(found)) {
+      fail(`the integrity of ${wanted} is ${found} in the registry, and not ${integrity}`, WRONG_HASH);
+    }
+  }
 }
 
 /** @param {string} folder */
@@ -84,20 +103,58 @@ function describe(folder) {
       }
     }
     if (entry.link) fail(`${name} is a link to a folder, and only a registry's packages are accepted`);
-    if (fs.existsSync(path.join(folder, location))) versions[name] = entry.version ?? "";
+    if (!fs.existsSync(path.join(folder, location))) continue;
+    versions[name] = entry.version ?? "";
     if (entry.hasInstallScript) skipped.push(location.replace(/^.*node_modules\//, ""));
   }
   return { resolved: versions, skipped_scripts: skipped };
 }
 
+/** Has the host run the install scripts on a copy, in a sandbox. It does not answer if they fail. @param {Task} task @param {string[]} names */
+function build({ folder, work }, names) {
+  const out = path.join(work, "built");
+  const what = [...new Set(names)].slice(0, 10).join(", ");
+  fs.writeSync(HOST, `${JSON.stringify({ what, task: { folder }, read: [folder], out })}\n`);
+  if (fs.readSync(HOST, Buffer.alloc(1)) === 0) fail("the build was not run");
+  fs.rmSync(path.join(folder, "node_modules"), { recursive: true });
+  fs.renameSync(out, path.join(folder, "node_modules"));
+}
+
+/** @typedef {Record<string, string>} Ranges */
+/** What a `package.json` and its lock file ask for, cut down to names, versions and hashes. @typedef {{dependencies: Ranges, optional: string[], overrides: object, packages: object | null}} Lock */
+/** @typedef {{folder: string, work: string, report: string, requirements: [string, string][], lock: Lock | null, build: boolean}} Task */
+
+/** @param {Task} task @param {Ranges} wanted */
+function writeManifest({ folder, lock }, wanted) {
+  const only = (/** @type {boolean} */ optional) =>
+    Object.fromEntries(Object.entries(wanted).filter(([name]) => Boolean(lock?.optional.includes(name)) === optional));
+  const manifest = { dependencies: only(false), optionalDependencies: only(true) };
+  const whole = { private: true, ...manifest, overrides: lock?.overrides };
+  fs.writeFileSync(path.join(folder, "package.json"), JSON.stringify(whole));
+  return manifest;
+}
+
 function main() {
-  /** @type {{folder: string, report: string, requirements: [string, string][]}} */
-  const { folder, report, requirements } = JSON.parse(process.argv[2]);
-  const dependencies = Object.fromEntries(requirements.map(([name, detail]) => [name, detail.slice(1) || "*"]));
-  fs.writeFileSync(path.join(folder, "package.json"), JSON.stringify({ private: true, dependencies }));
-  install(folder);
-  const contents = { installer: "npm", ...describe(folder), modules: Object.keys(dependencies) };
-  fs.writeFileSync(report, JSON.stringify(contents));
+  /** @type {Task} */
+  const task = JSON.parse(fs.readFileSync(process.argv[2], "utf8"));
+  const { folder, lock } = task;
+  const wanted = Object.fromEntries(task.requirements.map(([name, detail]) => [name, detail.slice(1) || "*"]));
+  fs.writeSync(1, "handler-step with npm\n");
+  if (lock?.packages) {
+    // `npm ci` refuses a lock file that does not match, where `npm install` would choose other versions.
+    const packages = { "": writeManifest(task, lock.dependencies), ...lock.packages };
+    fs.writeFileSync(path.join(folder, "package-lock.json"), JSON.stringify({ lockfileVersion: 3, packages }));
+    runNpm(folder, "ci");
+    checkLeftOut(folder, lock.packages);
+  }
+  const isLocked = (/** @type {string} */ name) => lock?.packages && (lock.dependencies[name] || "*") === wanted[name];
+  if (!Object.keys(wanted).every((name) => lock && name in lock.dependencies && isLocked(name))) {
+    writeManifest(task, wanted);
+    runNpm(folder, "install");
+  }
+  const contents = { installer: "npm", ...describe(folder), modules: Object.keys(wanted) };
+  if (task.build && contents.skipped_scripts.length) build(task, contents.skipped_scripts.splice(0));
+  fs.writeFileSync(task.report, JSON.stringify(contents));
 }
 
 if (require.main === module) main();

@@ -3,7 +3,7 @@
 
 const { Handler } = require("./call.js");
 const { writeAll } = require("./channel.js");
-const { createEngine, createPlatform, useGlobalPackages } = require("./engine.js");
+const { createEngine, createPlatform, requireTypeScript, useGlobalPackages } = require("./engine.js");
 const { flushLogs, installLogs } = require("./logs.js");
 const { parsePlainly } = require("./values.js");
 
@@ -29,8 +29,20 @@ function setUpProcess() {
   process.on("beforeExit", () => watcher?.drained());
 }
 
-/** @param {Record<string, string> | undefined} variables */
-function setEnvironment(variables) {
+/** What the variables that last for one call have replaced. @type {Record<string, string | undefined>} */
+const replaced = {};
+
+/** @param {Settings} settings */
+function setEnvironment({ env: variables, call_env: own }) {
+  for (const name in replaced) {
+    if (replaced[name] === undefined) delete process.env[name];
+    else process.env[name] = replaced[name];
+    delete replaced[name];
+  }
+  for (const name in own) {
+    replaced[name] = process.env[name];
+    process.env[name] = own[name];
+  }
   for (const name in variables) {
     if (process.env[name] === variables[name]) continue;
     process.env[name] = variables[name];
@@ -40,6 +52,10 @@ function setEnvironment(variables) {
 
 /** @param {string} source @param {Settings} settings @param {(request: string) => string} callHost */
 function createHandler(source, settings, callHost) {
+  if (settings.typescript || settings.project) {
+    require("./typescript.js").useTypeScript(callHost);
+    requireTypeScript();
+  }
   return new Handler(source, settings.filename, createEngine(settings, source), createPlatform(callHost));
 }
 
@@ -92,8 +108,8 @@ async function runCall(handler, input, settings, finish) {
       if (ending) end(ending);
     },
   };
-  setEnvironment(settings.env);
-  if (settings.style === "plain") return runToExit(handler, input, settings, finish);
+  setEnvironment(settings);
+  if (settings.style === "plain" && !settings.describe) return runToExit(handler, input, settings, finish);
   watcher = own;
   // One more turn of the loop, in which a rejection that nothing handled still fails the call.
   setImmediate(end, await handler.call(input, settings));
@@ -122,7 +138,7 @@ function runScript(handler, settings, report) {
     flushLogs();
     if (pending && drained) process.exitCode ??= UNSETTLED_EXIT_CODE;
   });
-  setEnvironment(settings.env);
+  setEnvironment(settings);
   /** Thrown afresh, so that the script's own `uncaughtException` listener sees it. @param {unknown} error */
   const raise = (error) => {
     pending = false;

@@ -103,13 +103,14 @@ class Handler:
         self._parameter_warnings: list[str] = []
         self._variables: dict[str, str] = {}
         self._code_file = ""
+        self._typed: Any = None
         self.warnings: list[str] = []
         self.awaited: object = None
 
     def call(self, input_json: bytes, settings: dict[str, Any]) -> tuple[str, bytes]:
         """Give the tag and payload of the frame that ends the call. Only `SystemExit` passes through."""
         self.warnings = []
-        is_plain = settings.get("style") == "plain"
+        is_plain = settings.get("style") == "plain" and not settings.get("describe")
         try:
             value = self._invoke(input_json, settings)
             return "result", dump(value, settings.get("nan_null", False), self._style, self.warnings)
@@ -136,6 +137,12 @@ class Handler:
             self._variables = variables
         arguments = [parse(input_json)]
         function = self._function or self._load(settings)
+        if settings.get("describe"):
+            return import_standard("_handler_typed").describe(function, self._style, self.warnings)
+        if settings.get("typed"):
+            self._typed = self._typed or import_standard("_handler_typed").TypedInput(function, self._style)
+            context = Context(settings, deadline, self._call_host)
+            arguments = [self._typed.build(arguments[0], context.call, self.warnings)]
         self.warnings += self._parameter_warnings
         named = {}
         if self._style == "named":
@@ -156,7 +163,7 @@ class Handler:
         self._code_file = code.co_filename
         use_handlers_builtins()
         exec(code, self._module.__dict__)
-        function, self._style = find_handler(self._module, settings.get("style"))
+        function, self._style = find_handler(self._module, settings.get("style"), settings.get("entry"))
         if self._style == "lambda":
             self._parameters = 2
         elif self._style == "handler":

@@ -56,6 +56,9 @@ class Context:
     def __init__(self, settings: dict[str, Any], deadline: float, call_host: Callable[[bytes], bytes]) -> None:
         name = settings.get("name") or "handler"
         self.id = self.aws_request_id = self.log_stream_name = settings.get("id")
+        self.labels = settings.get("labels") or {}
+        self.traceparent = settings.get("traceparent")
+        self.tracestate = settings.get("tracestate")
         self.function_name = name
         self.invoked_function_arn = f"arn:aws:lambda:local:000000000000:function:{name}"
         self.log_group_name = f"/aws/lambda/{name}"

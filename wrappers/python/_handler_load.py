@@ -33,6 +33,8 @@ _ENTRY_POINTS = {
 _WARNING_LEVEL = 30
 _user_folders: list[str] = []
 _first_path = list(sys.path)
+# The names in a folder, joined by `/`, if the host has listed it.
+_listings: dict[str, str] = {}
 
 
 class LoadError(Exception):
@@ -124,6 +126,18 @@ def _search_first(folder: str) -> None:
         _user_folders.append(folder)
 
 
+def stems_in(folder: str) -> list[str]:
+    """The names in a folder, without their extensions."""
+    if folder in _listings:
+        return _listings[folder].split("/")
+    return [name.partition(".")[0] for name in os.listdir(folder or ".")]
+
+
+def note_listing(settings: dict[str, Any]) -> None:
+    if "folder_names" in settings:
+        _listings[settings["module_dir"]] = settings["folder_names"]
+
+
 def set_environment(variables: dict[str, str]) -> None:
     """Set variables, and act on those that the interpreter only reads as it starts."""
     os.environ.update(variables)
@@ -162,32 +176,41 @@ def create_module(source: bytes, settings: dict[str, Any], name: str) -> tuple[M
         raise LoadError(str(error)) from error
     if settings.get("path_files"):
         import_standard("_handler_files").apply_path_files(settings["packages"])
-    if settings.get("module_dir"):
-        _search_first(settings["module_dir"])
+    folder = settings.get("module_dir")
+    if folder and settings.get("project"):
+        own_file = os.path.join(folder, os.path.basename(filename))
+        import_standard("_handler_folder").search_without_listing(folder)
+        note_listing(settings)
+    if folder:
+        _search_first(folder)
     sys.argv = [own_file]
     sys.dont_write_bytecode = True  # a __pycache__ would count among the call's files
     module = sys.modules[name] = type(sys)(name)
     if name == "__main__" and "__mp_main__" in sys.modules:
         sys.modules["__mp_main__"] = module  # the name that `multiprocessing`, loaded early, gave to our own program
     vars(module).update(__file__=own_file, __builtins__=sys.modules["builtins"])
+    if folder and name == MODULE_NAME:
+        import_standard("_handler_folder").make_package(folder, module)
     return module, code
 
 
-def find_handler(module: ModuleType, style: str | None) -> tuple[Callable[..., Any], str]:
+def find_handler(module: ModuleType, style: str | None, entry: str | None) -> tuple[Callable[..., Any], str]:
     """Give the function to call, and its style."""
-    names, wanted = vars(module), _ENTRY_POINTS.get(style, ("handler",))
-    hint = "define `def handler(input):`"
+    names, wanted = vars(module), (entry,) if entry else _ENTRY_POINTS.get(style, ("handler",))
+    hint = f"define `def {entry or 'handler'}(input):`"
     for name in wanted:
         if callable(names.get(name)):
-            return names[name], style or ("handler" if name == "handler" else "lambda")
+            return names[name], style or ("lambda" if name == "lambda_handler" else "handler")
         if name in names:
             raise LoadError(f"`{name}` is of type {type(names[name]).__name__}, not a function", hint)
     functions = [
         f"`{name}`" for name, value in names.items() if type(value) is Function and value.__module__ == module.__name__
     ]
-    missing = "the source defines no function named " + ("`" + "` or `".join(wanted) + "`" if style else "`handler`")
+    owner = os.path.basename(names.get("__file__") or "the source") if entry else "the source"
+    missing = f"{owner} defines no function named `" + "` or `".join(wanted if style else wanted[:1]) + "`"
     if not functions:
         raise LoadError(missing, hint)
-    raise LoadError(
-        f"{missing}, only {', '.join(functions[:10])}", f"rename the entry point, or add `handler = {functions[-1][1:]}"
+    hint = (
+        "name one of those as the entry" if entry else f"rename the entry point, or add `handler = {functions[-1][1:]}"
     )
+    raise LoadError(f"{missing}, only {', '.join(functions[:10])}", hint)

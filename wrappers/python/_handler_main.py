@@ -14,7 +14,14 @@ from os import _exit, getpid, write
 
 from _handler_call import Handler, exit_code, flush_files
 from _handler_context import HostFunctionError
-from _handler_load import MODULE_NAME, ORIGINAL_BUILTINS, import_standard, when_imported, without_neighbours
+from _handler_load import (
+    MODULE_NAME,
+    ORIGINAL_BUILTINS,
+    import_standard,
+    use_original_builtins,
+    when_imported,
+    without_neighbours,
+)
 from _handler_values import dump, parse
 
 TYPE_CHECKING = False
@@ -152,6 +159,7 @@ class Wrapper:
         self._before_call = before_call
         self._known_modules: set[str] = set()
         self._module_count = 0
+        self._replaced: dict[str, str | None] = {}
         self._handler: Handler | None = None
         self._give_stack_on_signal()
 
@@ -211,6 +219,8 @@ class Wrapper:
                 os.chdir(settings["cwd"])
             while self._before_call:
                 self._before_call.pop()()
+            if self._replaced or "call_env" in settings:
+                self._set_call_variables(settings.get("call_env", {}))
             if settings.get("script"):
                 self._run_script(frames[b"source"], settings)
             self._start_learning(settings)
@@ -219,6 +229,18 @@ class Wrapper:
                 handler = self._handler = Handler(frames[b"source"], channel.call_host)
             tag, payload = handler.call(frames.pop(b"input", b"{}"), settings)
             channel.finish(tag, payload, self._new_imports(settings), handler.warnings)
+
+    def _set_call_variables(self, variables: dict[str, str]) -> None:
+        """These last for one call, so what the last call's replaced comes back first."""
+        if self._handler is not None:
+            use_original_builtins()
+        for name, value in self._replaced.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        self._replaced = {name: os.environ.get(name) for name in variables}
+        os.environ.update(variables)
 
     def _prepare(self, task: dict[str, Any]) -> dict[str, Any]:
         ready: dict[str, Any] = {}

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _LIBRARY = "/proc/self/fd/4"
 _MAX_REPORT_BYTES = 128 * 1024
 # Ours, and with no imports of their own. A call would otherwise read them from disk.
-_LAZY_PARTS = ("_handler_arguments", "_handler_convert", "_handler_origins", "_handler_script")
+_LAZY_PARTS = ("_handler_arguments", "_handler_convert", "_handler_folder", "_handler_origins", "_handler_script")
 
 
 class _Forker:

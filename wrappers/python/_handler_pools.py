@@ -1,6 +1,6 @@
 """Makes `multiprocessing` and loky work for a source that has no file, and inside the sandbox.
 
-Spawned workers are sent this module's code, so it imports none of our others.
+Spawned workers are sent this module's code, so it imports none of our others as it loads.
 """
 
 from __future__ import annotations
@@ -34,7 +34,9 @@ class _WorkerStart:
         self._program = program
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return exec, (_WORKER_START, {"path": sys.path, "code": marshal.dumps(_OWN_CODE), "program": self._program})
+        # The folder of the handler's relative imports, if it has made any.
+        program = (next(iter(getattr(sys.modules.get("__app__"), "__path__", ())), None), *self._program)
+        return exec, (_WORKER_START, {"path": sys.path, "code": marshal.dumps(_OWN_CODE), "program": program})
 
 
 def adapt(source: bytes, filename: str, name: str) -> None:
@@ -82,38 +84,43 @@ def adapt_semaphores() -> bool:
 class _SourceFinder:
     """Lets a worker import the source. loky's do so only when they are sent one of its functions."""
 
-    def __init__(self, source: bytes, filename: str, name: str) -> None:
-        self._source, self._filename, self._name = source, filename, name
+    def __init__(self, source: bytes, module: Any) -> None:
+        self._source, self._module = source, module
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         from importlib.util import spec_from_loader
 
-        return spec_from_loader(name, self) if name == self._name else None  # type: ignore[arg-type]
+        return spec_from_loader(name, self) if name == self._module.__name__ else None  # type: ignore[arg-type]
 
-    def create_module(self, spec: object) -> None:
-        return None
+    def create_module(self, spec: object) -> Any:
+        return self._module
 
     def exec_module(self, module: Any) -> None:
-        _run_source(self._source, self._filename, module)
+        if module.__package__:
+            module.__spec__ = None  # it would name another package
+        _run_source(self._source, module)
 
 
-def start_worker(source: bytes, filename: str, name: str, on_demand: bool = False) -> None:
+def start_worker(folder: str | None, source: bytes, filename: str, name: str, on_demand: bool = False) -> None:
     adapt(source, filename, name)
     sys.argv = [filename]
     sys.dont_write_bytecode = True
+    module = type(sys)("__mp_main__" if name == "__main__" and not on_demand else name)
+    module.__file__ = filename
+    if folder:
+        __import__("_handler_folder").make_package(folder, module)
     if on_demand:
-        sys.meta_path.append(_SourceFinder(source, filename, name))
+        sys.meta_path.append(_SourceFinder(source, module))
         return
-    module = type(sys)("__mp_main__" if name == "__main__" else name)
     sys.modules[name] = sys.modules[module.__name__] = module
-    _run_source(source, filename, module)
+    _run_source(source, module)
 
 
-def _run_source(source: bytes, filename: str, module: Any) -> None:
+def _run_source(source: bytes, module: Any) -> None:
     import linecache
 
+    filename = module.__file__
     linecache.cache[filename] = (len(source), None, [line.decode() + "\n" for line in source.splitlines()], filename)
-    module.__file__ = filename
     exec(compile(source.decode(), filename, "exec", dont_inherit=True), vars(module))
 
 

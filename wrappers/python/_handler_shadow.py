@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from _handler_load import MODULE_NAME, ORIGINAL_BUILTINS
+from _handler_load import MODULE_NAME, ORIGINAL_BUILTINS, stems_in
 from _handler_origins import find_on_path, spec_of
 
 TYPE_CHECKING = False
@@ -21,7 +21,7 @@ _searched: list[str] = []
 
 def _names_in(folder: str) -> set[str]:
     try:
-        return _early.intersection(entry.partition(".")[0] for entry in os.listdir(folder or "."))
+        return _early.intersection(stems_in(folder))
     except (OSError, ValueError):
         return set(_early) if os.path.exists(folder) or ".zip/" in folder else set()  # an archive
 

@@ -56,6 +56,8 @@ macro_rules! program {
                 "context.js",
                 "parameters.js",
                 "styles.js",
+                "typed.js",
+                "typescript.js",
                 "call.js",
                 "channel.js",
                 "logs.js",
@@ -76,8 +78,17 @@ macro_rules! program {
 
 /// The files that need nothing from Node, as an expression whose value is their `require`.
 /// Start from `require("./call.js").Handler`.
-pub const JS_SHARED: &str =
-    bundle!("values.js", "load.js", "errors.js", "context.js", "parameters.js", "styles.js", "call.js");
+pub const JS_SHARED: &str = bundle!(
+    "values.js",
+    "load.js",
+    "errors.js",
+    "context.js",
+    "parameters.js",
+    "styles.js",
+    "typed.js",
+    "typescript.js",
+    "call.js"
+);
 
 /// What a Node process runs: `node NODE_ARGS main.cjs`, or `node NODE_ARGS NODE_PARENT_ARGS main.cjs --parent TASK`.
 pub const NODE_FILES: &[File] = &[
@@ -85,11 +96,49 @@ pub const NODE_FILES: &[File] = &[
     File { name: "warm.cjs", text: concat!("module.exports = ", program_warm_files!(), ";\n") },
 ];
 
+/// What keeps a session's Node cells: `node NODE_CELL_ARGS cell.cjs`.
+pub const NODE_CELL_FILES: &[File] = &[File {
+    name: "cell.cjs",
+    text: concat!(
+        bundle!(
+            "values.js",
+            "load.js",
+            "errors.js",
+            "context.js",
+            "typescript.js",
+            "channel.js",
+            "logs.js",
+            "packages.js",
+            "engine.js",
+            "esm.js",
+            "cell-channel.js",
+            "cell-display.js",
+            "cell-errors.js",
+            "cell-interrupts.js",
+            "cell-modules.js",
+            "cell-parse.js",
+            "cell-rewrite.js",
+            "cell-run.js",
+            "cell-scope.js",
+            "cell.js"
+        ),
+        "(\"./cell.js\");\n",
+    ),
+}];
+
+/// The cell interpreter's flags. It parses cells with Node's own parser, which is internal. An interrupt may stop
+/// a callback midway, which Node's check of its async stack would treat as fatal.
+pub const NODE_CELL_ARGS: &[&str] =
+    &["--experimental-vm-modules", "--expose-internals", "--no-force-async-hooks-checks"];
+
 /// The program that describes an interpreter.
 pub const NODE_PROBE: File = File { name: "probe.js", text: include_str!("../node/probe.js") };
 
 /// The program that installs packages with npm.
-pub const NODE_INSTALLER: File = File { name: "install.cjs", text: include_str!("../node/install.js") };
+pub const NODE_INSTALLER: &[File] = &[File { name: "install.cjs", text: include_str!("../node/install.js") }];
+
+/// The program that runs packages' install scripts, in a sandbox.
+pub const NODE_BUILDER: File = File { name: "build.cjs", text: include_str!("../node/build.js") };
 
 /// Node's flags. This one lets a source with no file load as an ES module.
 pub const NODE_ARGS: &[&str] = &["--experimental-vm-modules"];

@@ -10,6 +10,9 @@ pub const SESSION_FILES: &[File] = &[
     File { name: "run.cjs", text: include_str!("../session/run.cjs") },
 ];
 
+/// Stands in for `pip` and `npm` beside cells, and asks the host to install.
+pub const SESSION_INSTALL_SHIM: &str = include_str!("../session/install.sh");
+
 /// `setup.sh` for a shell on this machine.
 pub const SESSION_LOCAL_SETUP: &str = include_str!("../session/setup-local.sh");
 

@@ -7,7 +7,8 @@ use handler_host::{Error, ErrorKind};
 use handler_server::{Address, StateFile, Token};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper::{Method, Request, Response, header};
+use hyper::upgrade::Upgraded;
+use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use serde::Deserialize;
 
@@ -57,9 +58,17 @@ impl Client {
         let stream = TokioIo::new(self.address.connect().await.map_err(|why| self.lost(why))?);
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(stream).await.map_err(|why| self.lost(why))?;
-        tokio::spawn(connection);
+        tokio::spawn(connection.with_upgrades());
         let response = sender.send_request(request).await.map_err(|why| self.lost(why))?;
-        if response.status().is_success() { Ok(response) } else { Err(self.refusal(response).await) }
+        let is_granted = response.status().is_success() || response.status() == StatusCode::SWITCHING_PROTOCOLS;
+        if is_granted { Ok(response) } else { Err(self.refusal(response).await) }
+    }
+
+    /// Opens a connection that speaks the connection protocol.
+    pub(crate) async fn upgrade(&self) -> Result<TokioIo<Upgraded>, Error> {
+        let headers = [("connection", "upgrade"), ("upgrade", "handler/1")];
+        let response = self.send(Method::GET, "/v1/connect", &headers, "").await?;
+        hyper::upgrade::on(response).await.map(TokioIo::new).map_err(|why| self.lost(why))
     }
 
     /// As [`Self::send`], for the whole body.

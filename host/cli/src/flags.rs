@@ -40,7 +40,7 @@ pub(crate) struct PolicyFlags {
     /// Run the code in this folder, and let it read and write there
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
-    /// Pass your environment variables on to the code, except those that start with HANDLER_
+    /// Pass your environment variables on to the code, except HANDLER_* and OTEL_*_HEADERS
     #[arg(long)]
     inherit_env: bool,
     /// Let the code read this file or folder (repeatable)
@@ -62,6 +62,10 @@ pub(crate) struct PolicyFlags {
     /// Stop a call or script after this long, such as 1.5s or 2m [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = flag::<Duration>)]
     timeout: Option<Duration>,
+    /// Stop a call or script once its threads and child processes have used this much processor time together
+    /// [default: no limit]
+    #[arg(long, value_name = "TIME", value_parser = flag::<Duration>)]
+    cpu_time: Option<Duration>,
     /// After a cancel or a timeout, send SIGTERM and wait this long before killing the code [default: 0]
     #[arg(long, value_name = "TIME", value_parser = flag::<Pause>)]
     grace: Option<Pause>,
@@ -81,6 +85,9 @@ pub(crate) struct PolicyFlags {
     /// Use this Node interpreter [default: node on PATH]
     #[arg(long, value_name = "PATH")]
     node: Option<PathBuf>,
+    /// Let packages that have no wheel, or have an install script, be built. Their code runs in a sandbox of its own
+    #[arg(long)]
+    build: bool,
     /// Keep the scratch folder after the code ends, and print its path
     #[arg(long)]
     keep: bool,
@@ -112,8 +119,10 @@ impl PolicyFlags {
             net: given(flags.net),
             env: given(flags.env),
             secret: given(flags.secret),
+            build: flags.build.then_some(true),
             keep: flags.keep.then_some(true),
             timeout: flags.timeout,
+            cpu_time: flags.cpu_time,
             grace: flags.grace,
             memory: flags.memory,
             max_output: flags.max_output,

@@ -50,6 +50,7 @@ fn in_flags(remedy: &Remedy) -> String {
         Remedy::UseProcess => "use --runtime process".into(),
         Remedy::UseWasi => "use --runtime wasi".into(),
         Remedy::NanAsNull => "turn NaN and infinity into null with --nan null".into(),
+        Remedy::Build => "let it be built in a sandbox with --build".into(),
         Remedy::NameLanguage => "name the language with --lang".into(),
         Remedy::Raise(key) => match flag_for(key) {
             Some(flag) => format!("allow more with {flag}"),
@@ -69,11 +70,13 @@ fn in_flags(remedy: &Remedy) -> String {
 
 fn flag_for(setting: &str) -> Option<&'static str> {
     Some(match setting {
+        "cpu_time" => "--cpu-time",
         "sandbox" => "--sandbox",
         "require" => "--require",
         "cache_dir" => "--cache-dir",
         "exec.data" => "--data",
         "grantable.install" => "--allow-install",
+        "grantable.build" => "--allow-build",
         "serve.allow_reuse" => "--allow-reuse",
         "python" => "--python",
         "node" => "--node",

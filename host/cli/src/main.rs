@@ -17,7 +17,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Runs handler(input) in Python, JavaScript or WebAssembly, in a fresh sandbox for each call.
+/// Runs handler(input) in Python, JavaScript, TypeScript, shell or WebAssembly, in a fresh sandbox for each call.
 #[derive(Parser)]
 #[command(name = "handler", version, max_term_width = 120)]
 struct Cli {
@@ -27,6 +27,8 @@ struct Cli {
 
 fn main() -> ExitCode {
     handler_host::act_as_supervisor();
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    static_link::use_own_name_services();
     match Cli::try_parse() {
         Ok(cli) => cli.command.main().unwrap_or_else(|error| exit::fail(&error)),
         Err(usage) => exit::usage(usage),

@@ -26,7 +26,7 @@ pub enum ErrorKind {
     MemoryLimit,
     /// The result or the files that the call wrote are past their limit.
     OutputLimit,
-    /// A declared package could not be installed.
+    /// A manifest is not valid, or a declared package could not be installed.
     Dependency,
     /// The deadline passed.
     Timeout,
@@ -210,7 +210,6 @@ impl Error {
     }
 
     /// For what a cargo feature adds, in a build without that feature.
-    #[cfg(not(all(feature = "wasi", feature = "ssh")))]
     pub(crate) fn not_built(message: impl Into<String>, feature: &str) -> Self {
         Self::unavailable(message)
             .with_hint(format!("build with the `{feature}` feature, as `cargo install --locked --path host/cli` does"))

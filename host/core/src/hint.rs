@@ -72,6 +72,8 @@ pub enum Remedy {
     InstallAhead,
     /// See what the machine offers. Only the operator can.
     CheckMachine,
+    /// Let packages run their build and install scripts, in a sandbox.
+    Build,
 }
 
 impl Hint {
@@ -125,7 +127,8 @@ impl Remedy {
             | Self::Raise(_)
             | Self::Set { .. }
             | Self::InstallAhead
-            | Self::CheckMachine => Vec::new(),
+            | Self::CheckMachine
+            | Self::Build => Vec::new(),
         }
     }
 }
@@ -162,6 +165,7 @@ impl fmt::Display for Remedy {
             Self::Set { key, to } => write!(f, "set {} to {to}", item_for_setting(key)),
             Self::InstallAhead => f.write_str("install them ahead with Host::install"),
             Self::CheckMachine => f.write_str("see what this machine offers with Host::env_check"),
+            Self::Build => f.write_str("let it be built in a sandbox with Request::build"),
         }
     }
 }
@@ -171,12 +175,14 @@ fn item_for_setting(key: &str) -> String {
     match key {
         "max_scratch" => "Limits::scratch".into(),
         "max_processes" => "Limits::processes".into(),
-        "max_input" | "max_output" | "max_source" | "max_plugin" => format!("Limits::{key}"),
+        "cpu_time" | "max_input" | "max_output" | "max_source" | "max_plugin" => format!("Limits::{key}"),
         "sandbox" | "require" => format!("Policy::{key}"),
         "cache_dir" => "Places::cache".into(),
         "exec.data" => "Places::data".into(),
         "grantable.read" | "grantable.write" | "grantable.net" => "Ceiling::grantable".into(),
         "grantable.install" => "Ceiling::allow_install".into(),
+        "grantable.build" => "Ceiling::allow_build".into(),
+        "build_net" => "HostBuilder::allow_build_net".into(),
         "serve.allow_reuse" => "Ceiling::allow_reuse".into(),
         "python_packages" | "node_packages" => "HostBuilder::base_package".into(),
         _ => format!("HostBuilder::{key}"),

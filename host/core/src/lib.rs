@@ -1,4 +1,4 @@
-//! Runs `handler(input)` in Python, JavaScript or WebAssembly, in a fresh sandbox for each call.
+//! Runs `handler(input)` in Python, JavaScript, TypeScript, shell or WebAssembly, in a fresh sandbox for each call.
 //!
 //! ```
 //! # #[tokio::main] async fn main() -> Result<(), handler_host::Error> {
@@ -48,13 +48,15 @@ mod id;
 mod json;
 mod lock;
 
-pub use admission::{Load, RunningCall, WorkKind};
+pub use admission::{Load, RunningCall, Tenant, WorkKind};
 pub(crate) use blocking::blocking;
 pub use error::{Error, ErrorKind};
 pub use handler_sandbox::act_as_supervisor;
 pub(crate) use hex::hex;
 pub use hint::{Hint, Remedy};
-pub use host::{Call, Canceller, Host, HostBuilder, env_check, execute, execute_blocking, standalone_wrapper};
+pub use host::{
+    Call, Canceller, HandlerDescription, Host, HostBuilder, env_check, execute, execute_blocking, standalone_wrapper,
+};
 pub use id::new_id;
 pub use json::{Json, decode_text};
 pub use language::Language;
@@ -62,6 +64,6 @@ pub(crate) use lock::lock;
 pub use output::{Check, EnvCheck, LogChunk, LogStream, Outcome, OutputFile, Start, Usage};
 pub use packages::PackageSet;
 pub use policy::{Ceiling, Grants, Limits, NetGrant, Places, Policy, Protection, Runtime, SandboxMode, Secret, Style};
-pub use request::{Request, RequestBody};
+pub use request::{Request, RequestBody, TraceContext};
 pub use runtime::wasi::run_plugin_compiler;
-pub use settings::Progress;
+pub use settings::{Progress, Proxy};

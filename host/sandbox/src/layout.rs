@@ -39,6 +39,8 @@ pub(crate) struct Layout {
     pub(crate) paths: Vec<(PathBuf, Access)>,
     pub(crate) roots: Vec<(PathBuf, Access)>,
     pub(crate) links: Vec<(PathBuf, PathBuf)>,
+    /// Those of the spec's that can be mounted.
+    pub(crate) aliases: [Option<PathBuf>; 2],
 }
 
 impl Layout {
@@ -89,8 +91,12 @@ impl Layout {
         let is_mounted = |link: &Path| nearest(&paths, link).is_some_and(|access| access != Access::Hidden);
         let is_ours =
             |link: &Path| link.starts_with("/proc") || (link.starts_with("/dev") && !link.starts_with("/dev/shm"));
-        let links = links.into_iter().filter(|(link, _)| !is_mounted(link) && !is_ours(link)).collect();
-        Ok(Self { paths, roots, links })
+        let links: Vec<_> = links.into_iter().filter(|(link, _)| !is_mounted(link) && !is_ours(link)).collect();
+        let is_free = |alias: &PathBuf| {
+            !paths.iter().map(|it| &it.0).chain(links.iter().map(|it| &it.0)).any(|it| alias.starts_with(it))
+        };
+        let aliases = spec.aliases.clone().map(|alias| alias.filter(|alias| spec.layers.namespaces && is_free(alias)));
+        Ok(Self { paths, roots, links, aliases })
     }
 }
 

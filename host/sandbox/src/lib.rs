@@ -10,6 +10,7 @@ mod abandoned;
 mod broker;
 mod embedded;
 mod error;
+mod files;
 mod filter;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -22,6 +23,7 @@ mod paths;
 mod protocol;
 mod sandbox;
 mod socket;
+mod spawner;
 mod spec;
 #[path = "../supervisor/status.rs"]
 mod status;
@@ -29,6 +31,8 @@ mod status;
 #[path = "../supervisor/main.rs"]
 mod supervisor;
 mod sys;
+#[path = "../supervisor/tasks.rs"]
+mod tasks;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -37,11 +41,13 @@ pub use abandoned::{KEPT, abandoned_folders, hold_folder};
 pub use broker::{Gate, Lacks};
 pub use embedded::{act_as_supervisor, forker_library};
 pub use error::{Error, ErrorKind};
+pub use files::{Change, FileFacts, FileStream};
 pub use parent::Parent;
 pub use paths::{
     create_dir_without_links, leads_to_kernel, name_within_scratch, open_without_links, random_bytes, scratch_root,
 };
 pub use sandbox::{Closer, Command, Leader, Sandbox};
+pub use spawner::{Child, Spawner};
 pub use spec::{Grant, LateGrant, Layers, Network, Spec};
 pub use sys::{async_fd, confine_to_computing, landlock_abi, owned_async_fd, prefer_huge_pages, unread_by_peer};
 pub use tree::{Caps, End, Event, Tree, Usage};

@@ -95,12 +95,12 @@ impl Parent {
         self.tree.kill();
         let why = loop {
             match self.tree.wait_for_event(Duration::from_secs(1)) {
-                Some(Event::Started | Event::Measured(_) | Event::Granted) => {}
+                Some(Event::Started | Event::Measured(_) | Event::Granted | Event::Evicted(_)) => {}
                 Some(Event::Failed(error)) => return error,
                 Some(Event::Ended(End::Memory, _)) => break "it passed the memory limit as it loaded".into(),
                 Some(Event::Ended(End::Tasks, _)) => break "it passed the limit of processes as it loaded".into(),
                 Some(Event::Ended(End::Scratch, _)) => break "it passed the scratch limit as it loaded".into(),
-                Some(Event::Ended(End::Timeout, _)) => break "it took too long to load".into(),
+                Some(Event::Ended(End::Timeout | End::Cpu, _)) => break "it took too long to load".into(),
                 Some(Event::Ended(End::Exited(_) | End::Killed, _)) | None => break self.log_tail(),
             }
         };

@@ -53,7 +53,7 @@ pub fn name_within_scratch(path: &Path) -> Option<PathBuf> {
     let is_random = |name: &str| name.len() == 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
     let is_root = |rest: &str| rest.is_empty() || rest.strip_prefix('-').is_some_and(is_random);
     parts.find(|part| part.to_str().and_then(|part| part.strip_prefix(&root)).is_some_and(is_root))?;
-    parts.next().filter(|sandbox| sandbox.to_str().is_some_and(is_random))?;
+    parts.next().filter(|sandbox| sandbox.to_str().is_some_and(|name| is_random(name.trim_start_matches("wasi-"))))?;
     Some(parts.skip_while(|part| *part != "work").skip(1).collect())
 }
 

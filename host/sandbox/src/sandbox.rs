@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use crate::broker::{Broker, Registry};
 use crate::layout::Layout;
 use crate::outbox::Outbox;
-use crate::protocol::{self, Event, Origin, Request, SUPPORT, Setup};
+use crate::protocol::{self, Event, Origin, Request, SCRATCH_FOLDERS, SUPPORT, Setup};
 use crate::{Error, ErrorKind, Layers, Parent, Spec, Tree, filter, paths, socket};
 
 /// A program to run. `HOME` and `TMPDIR` lead into its scratch space unless `env` sets them.
@@ -42,6 +42,9 @@ pub enum Leader<'a> {
     Exec(&'a Command),
     /// This parent, which has loaded, forks it.
     Fork(&'a Parent),
+    /// The supervisor starts a [`crate::Spawner`], whose socket is the last slot, and runs this beside it. With no
+    /// program, the spawner leads.
+    WithSpawner(Option<&'a Command>),
 }
 
 /// A running supervisor. It ends, killing and removing everything, when its last clone and last tree are dropped,
@@ -90,7 +93,8 @@ impl Sandbox {
         let root = paths::scratch_root(&spec.temp_dir).map_err(|why| {
             Error::new(ErrorKind::Scratch, format!("cannot use the temp dir {}: {why}", spec.temp_dir.display()))
         })?;
-        let Layout { paths, roots, links } = Layout::of(&spec, &root)?;
+        let Layout { paths, roots, links, aliases } = Layout::of(&spec, &root)?;
+        spec.aliases = aliases.clone();
         let home = root.join(paths::random_name());
         let registry = Arc::new(Registry::new(&spec, &paths, home.join(SUPPORT)));
         let support_files = std::mem::take(&mut spec.support_files).into_iter();
@@ -109,6 +113,9 @@ impl Sandbox {
             terminal: spec.terminal,
             announces_roots: spec.tells_trees_apart(),
             makes_sockets: spec.needs_socket_maker(),
+            aliases: (aliases.into_iter().zip(SCRATCH_FOLDERS))
+                .filter_map(|(path, folder)| Some((path?, folder.into())))
+                .collect(),
         };
         let broker = spec.needs_broker().then(|| registry.clone());
         let (supervisor, alive) =
@@ -152,12 +159,20 @@ impl Sandbox {
         self.0.home.join(SUPPORT)
     }
 
+    /// Those of the spec's aliases that its trees have. They need namespaces, and a path that is not within a grant.
+    pub fn aliases(&self) -> &[Option<PathBuf>; 2] {
+        &self.0.spec.aliases
+    }
+
     /// Asks for a tree whose leader has `slots` as its first descriptors, with `/dev/null` for the empty ones.
     ///
     /// It does not wait: a failure to start arrives as the tree's first event.
     pub fn spawn(&self, leader: Leader, slots: &[Option<BorrowedFd>]) -> Result<Tree, Error> {
         match leader {
             Leader::Exec(command) => self.request_tree(Origin::Program { command: command.into() }, &[], slots),
+            Leader::WithSpawner(command) => {
+                self.request_tree(Origin::Spawner { command: command.map(Into::into) }, &[], slots)
+            }
             Leader::Fork(parent) => {
                 // Made here, as a socket that the watcher made would count as use of the tree's network.
                 let reports = socket::pair().map_err(|why| Error::supervisor("open a socket", why))?;

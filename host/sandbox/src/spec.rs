@@ -88,6 +88,8 @@ pub struct Spec {
     pub max_file_size: Option<u64>,
     /// Whether a terminal among a tree's descriptors controls it.
     pub terminal: bool,
+    /// Further paths for each tree's own working directory and `HOME`. See [`crate::Sandbox::aliases`].
+    pub aliases: [Option<PathBuf>; 2],
 }
 
 impl Spec {

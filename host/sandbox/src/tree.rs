@@ -53,6 +53,8 @@ pub enum End {
     Scratch,
     /// It passed its time limit.
     Timeout,
+    /// It passed its limit of processor time.
+    Cpu,
 }
 
 /// What the supervisor says of a tree.
@@ -65,6 +67,8 @@ pub enum Event {
     Measured(Usage),
     /// The answer to [`Tree::grant`].
     Granted,
+    /// The member with this pid, as the tree sees it, is being killed after [`Tree::evict_for_memory`].
+    Evicted(u32),
     /// Every process is dead. The scratch space stays until the tree is dropped.
     Ended(End, Usage),
     /// The tree did not start, or its supervisor is gone.
@@ -177,6 +181,19 @@ impl Tree {
     /// little processor time, and goes on at the next [`Self::watch`] or [`Self::limit_time`].
     pub fn throttle_when_idle(&self) {
         self.order(&Order::Reusable);
+    }
+
+    /// From now on, passing the memory limit kills the tree's largest members, and the whole tree only if that would
+    /// not be enough.
+    pub fn evict_for_memory(&self) {
+        self.order(&Order::Evict);
+    }
+
+    /// Ends the tree once it has taken this much more processor time, counted from the supervisor's next sample.
+    ///
+    /// Call it before each [`Self::limit_time`]. It holds for as long as that limit does.
+    pub fn limit_cpu(&self, time: Duration) {
+        self.order(&Order::LimitCpu { ns: u64::try_from(time.as_nanos()).unwrap_or(u64::MAX) });
     }
 
     /// Ends the tree after this long, even while the host is stalled.
@@ -299,6 +316,7 @@ impl Tree {
         Some(match received {
             Ok(protocol::Event::Ready) => Event::Started,
             Ok(protocol::Event::Granted) => Event::Granted,
+            Ok(protocol::Event::Evicted { pid }) => Event::Evicted(pid as u32),
             Ok(protocol::Event::Measured { measures }) => Event::Measured(usage(measures)),
             Ok(protocol::Event::Ended { cause, measures }) => Event::Ended(cause.into(), usage(measures)),
             Ok(protocol::Event::Failed { stage, message }) => Event::Failed(Error::at(stage, message)),
@@ -317,6 +335,7 @@ impl From<Cause> for End {
             Cause::Tasks => Self::Tasks,
             Cause::Scratch => Self::Scratch,
             Cause::Timeout => Self::Timeout,
+            Cause::Cpu => Self::Cpu,
         }
     }
 }

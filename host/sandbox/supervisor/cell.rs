@@ -88,6 +88,7 @@ impl Cell {
         if setup.namespaces {
             ruleset.allow_folder("/", landlock::READ_DIR)?;
             self.in_memory.iter().try_for_each(|root| ruleset.allow(root.as_fd(), landlock::WRITE))?;
+            setup.aliases.iter().try_for_each(|(path, _)| ruleset.allow_folder(path, landlock::WRITE))?;
             if setup.terminal {
                 ruleset.allow_folder("/dev/pts", landlock::DEVICE)?;
             }

@@ -5,12 +5,13 @@ use std::ffi::{CString, OsStr};
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use super::cell::Cell;
 use super::keeper::{Keeper, PARENT_CAPABILITIES};
 use super::protocol::{Command, Stage};
 use super::sys::{self, Prctl};
-use super::{Failure, Step, landlock};
+use super::{Failure, Step, landlock, spawner};
 
 /// What a tree's first process is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,6 +22,14 @@ pub(crate) enum Role {
     Parent,
     /// A process that a parent forks.
     Forked,
+}
+
+/// What a confined process turns into.
+pub(crate) struct Launch {
+    /// With none, it becomes the spawner.
+    pub(crate) command: Option<Command>,
+    /// Whether the last slot is the socket of a spawner.
+    pub(crate) has_spawner: bool,
 }
 
 /// Fills empty slots with the sandbox's own `/dev/null`: the host's could have its mode changed through a descriptor.
@@ -34,8 +43,8 @@ pub(crate) fn fill_slots(given: &[bool], mut fds: impl Iterator<Item = OwnedFd>)
 }
 
 /// Returns only if a step fails, and then only descriptors above the slots are still usable.
-pub(crate) fn exec(keeper: &Keeper, cell: &Cell, role: Role, command: &Command, slots: Vec<OwnedFd>) -> Failure {
-    let Err(failure) = try_exec(keeper, cell, role, command, slots);
+pub(crate) fn exec(keeper: &Keeper, cell: &Cell, role: Role, launch: &Launch, slots: Vec<OwnedFd>) -> Failure {
+    let Err(failure) = try_exec(keeper, cell, role, launch, slots);
     failure
 }
 
@@ -43,12 +52,13 @@ fn try_exec(
     keeper: &Keeper,
     cell: &Cell,
     role: Role,
-    command: &Command,
+    launch: &Launch,
     slots: Vec<OwnedFd>,
 ) -> Result<Infallible, Failure> {
     let setup = keeper.setup;
     let fds = slots.iter().map(|fd| sys::duplicate_above(fd.as_fd(), slots.len())).collect::<io::Result<Vec<_>>>();
-    let fds = fds.step(Stage::Supervisor, "prepare the program's descriptors")?;
+    let mut fds = fds.step(Stage::Supervisor, "prepare the program's descriptors")?;
+    let spawner = fds.pop_if(|_| launch.has_spawner);
     let terminal = fds.iter().find(|fd| setup.terminal && fd.is_terminal());
 
     // Its own session takes it off the host's terminal and gives it a group that holds nobody else.
@@ -80,6 +90,11 @@ fn try_exec(
                 kept.iter().try_for_each(|cap| sys::prctl(Prctl::AmbientCapability, sys::AMBIENT_RAISE, *cap))
             })
             .step(Stage::Confine, "drop capabilities")?;
+        // A spawner runs no program, so `hidepid` would hide it from the watcher. Under namespaces nothing is hidden,
+        // and it must stay closed: no broker there keeps the tree from changing the mode of its `/proc/PID/exe`.
+        if spawner.is_some() && !setup.namespaces {
+            sys::prctl(Prctl::Dumpable, 1, 0).step(Stage::Confine, "show the spawner")?;
+        }
         let listener = sys::install_filter(filter.as_bytes(), keeper.broker.is_some());
         // The listener goes to the host, and closes here before the program could answer its own requests.
         if let (Some(listener), Some(broker)) =
@@ -89,19 +104,30 @@ fn try_exec(
         }
     }
     sys::ignore_signal(sys::SIGCHLD, false);
+    let command = match (&launch.command, spawner) {
+        (None, Some(socket)) => spawner::run(socket),
+        (None, None) => return Err(io::ErrorKind::InvalidInput.into()).step(Stage::Supervisor, "start a spawner"),
+        (Some(command), socket) => {
+            socket.map_or(Ok(()), spawner::start_beside).step(Stage::Supervisor, "start a spawner")?;
+            command
+        }
+    };
+    let [_, home, tmp] = &cell.folders;
     let program = command.argv.first().map_or(OsStr::new(""), |program| program);
-    let failed = arguments(command, cell).and_then(|(argv, env)| {
+    let failed = c_strings(command, [("HOME", home), ("TMPDIR", tmp)]).and_then(|(argv, env)| {
         sys::block_signals(false)?;
         Err(sys::exec(&argv, &env, &fds))
     });
     failed.step(Stage::Program, format_args!("run {}", program.display()))
 }
 
-/// The command's arguments and environment, with `HOME` and `TMPDIR` unless it sets them.
-fn arguments(command: &Command, cell: &Cell) -> io::Result<(Vec<CString>, Vec<CString>)> {
+/// The command's arguments and environment, with the variables of `folders` unless it sets them.
+pub(crate) fn c_strings<const N: usize>(
+    command: &Command,
+    folders: [(&str, &PathBuf); N],
+) -> io::Result<(Vec<CString>, Vec<CString>)> {
     let argv = command.argv.iter().map(|argument| CString::new(argument.as_bytes())).collect::<Result<_, _>>()?;
-    let [_, home, tmp] = &cell.folders;
-    let own = [(OsStr::new("HOME"), home.as_os_str()), (OsStr::new("TMPDIR"), tmp.as_os_str())];
+    let own = folders.map(|(name, folder)| (OsStr::new(name), folder.as_os_str()));
     let own = own.into_iter().filter(|(name, _)| !command.env.iter().any(|(given, _)| given == name));
     let variables = command.env.iter().map(|(name, value)| (name.as_os_str(), value.as_os_str())).chain(own);
     let env = variables.map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()));

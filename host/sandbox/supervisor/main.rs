@@ -9,7 +9,10 @@
 #[allow(unreachable_pub, reason = "the library exports these")]
 mod abandoned;
 mod cell;
+mod cpu;
 mod descriptors;
+mod eviction;
+mod files;
 mod folders;
 mod forked;
 #[allow(dead_code, reason = "the forker uses the rest")]
@@ -30,8 +33,10 @@ mod scratch;
 mod socket_maker;
 mod sockets;
 mod space;
+mod spawner;
 mod status;
 pub(crate) mod sys;
+mod tasks;
 mod throttle;
 mod tree;
 mod usage;

@@ -48,6 +48,7 @@ pub(crate) fn build_root(setup: &Setup) -> Result<OwnedFd, Failure> {
         for folder in ["/proc", "/tmp", "/dev/pts", STAGING].map(Path::new).into_iter().chain(setup.home.parent()) {
             fs::create_dir_all(within(folder))?;
         }
+        setup.aliases.iter().try_for_each(|(path, _)| fs::create_dir_all(within(path)))?;
         for (index, ((path, _), source)) in setup.roots.iter().zip(&roots).enumerate() {
             fs::create_dir_all(within(path))?;
             attach(source.as_fd(), &within(&staged_root(index)))?;
@@ -97,7 +98,9 @@ pub(crate) fn complete(setup: &Setup, name: &Path, roots: &[(PathBuf, Access)]) 
     let private: Vec<&Path> = ["/tmp", "/dev/shm"].map(Path::new).into_iter().filter(|path| !granted(path)).collect();
     let needs_cover = |root: &&Path| !granted(root) && !private.contains(root);
     let covered: Vec<&Path> = roots.iter().map(|(root, _)| root.as_path()).filter(needs_cover).collect();
-    let is_covered = |path: &Path| private.iter().chain(&covered).any(|folder| path.starts_with(folder));
+    let aliases: Vec<&Path> = setup.aliases.iter().map(|(path, _)| path.as_path()).collect();
+    let is_covered =
+        |path: &Path| private.iter().chain(&covered).chain(&aliases).any(|folder| path.starts_with(folder));
 
     // What the new file systems will cover is cloned first, and put back inside them.
     let mut moved: Vec<(PathBuf, OwnedFd)> = Vec::new();
@@ -112,6 +115,10 @@ pub(crate) fn complete(setup: &Setup, name: &Path, roots: &[(PathBuf, Access)]) 
     let sources = (0..roots.len()).map(|index| sys::open(None, staged_root(index), O_PATH));
     let sources = sources.collect::<io::Result<Vec<_>>>()?;
 
+    for (path, folder) in &setup.aliases {
+        let folder = sys::open(Some(staging.as_fd()), name.join(folder), O_PATH)?;
+        attach(sys::clone_mounts(folder.as_fd())?.as_fd(), path)?;
+    }
     let mut in_memory = private.iter().map(|folder| tmpfs(folder, "mode=1777")).collect::<io::Result<Vec<_>>>()?;
     let mut covers = Vec::new();
     for path in &covered {

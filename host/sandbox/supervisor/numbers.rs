@@ -24,6 +24,8 @@ pub(crate) const SYS_FLISTXATTR: c_long = by_machine(196, 13);
 pub(crate) const SYS_FSTATFS: c_long = by_machine(138, 44);
 pub(crate) const SYS_GETDENTS: c_long = by_machine(217, 61);
 pub(crate) const SYS_GETPID: c_long = by_machine(39, 172);
+pub(crate) const SYS_INOTIFY_ADD_WATCH: c_long = by_machine(254, 27);
+pub(crate) const SYS_INOTIFY_INIT1: c_long = by_machine(294, 26);
 pub(crate) const SYS_IOCTL: c_long = by_machine(16, 29);
 pub(crate) const SYS_KCMP: c_long = by_machine(312, 272);
 pub(crate) const SYS_KILL: c_long = by_machine(62, 129);
@@ -91,9 +93,16 @@ pub(crate) const NEW_NETWORK: usize = 0x4000_0000;
 pub(crate) const EPERM: c_int = 1;
 pub(crate) const ENOENT: c_int = 2;
 pub(crate) const EINTR: c_int = 4;
+pub(crate) const ENXIO: c_int = 6;
+pub(crate) const ENOTDIR: c_int = 20;
+pub(crate) const EISDIR: c_int = 21;
+pub(crate) const EINVAL: c_int = 22;
 pub(crate) const EMFILE: c_int = 24;
+pub(crate) const ENOSPC: c_int = 28;
+pub(crate) const ENAMETOOLONG: c_int = 36;
 pub(crate) const ENOSYS: c_int = 38;
 pub(crate) const ELOOP: c_int = 40;
+pub(crate) const EOVERFLOW: c_int = 75;
 pub(crate) const EOPNOTSUPP: c_int = 95;
 
 pub(crate) const SIGHUP: usize = 1;
@@ -144,6 +153,15 @@ pub(crate) const MOUNT_NOSUID: u64 = 2;
 pub(crate) const MOUNT_NODEV: u64 = 4;
 pub(crate) const OPEN_TREE_CLONE: usize = 1;
 pub(crate) const MOVE_MOUNT_BOTH_EMPTY: usize = 0x44;
+
+pub(crate) const IN_MOVED_TO: u32 = 0x80;
+pub(crate) const IN_CREATE: u32 = 0x100;
+pub(crate) const IN_Q_OVERFLOW: u32 = 0x4000;
+pub(crate) const IN_IGNORED: u32 = 0x8000;
+pub(crate) const IN_ONLYDIR: u32 = 0x100_0000;
+pub(crate) const IN_ISDIR: u32 = 0x4000_0000;
+/// `IN_MODIFY`, `IN_ATTRIB`, both halves of a move, `IN_CREATE` and `IN_DELETE`.
+pub(crate) const IN_CHANGES: u32 = 0x3C6;
 
 pub(crate) const POLLIN: i16 = 1;
 pub(crate) const EPOLL_CTL_ADD: usize = 1;

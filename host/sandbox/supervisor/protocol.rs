@@ -162,6 +162,8 @@ macro_rules! wire_enum {
     };
 }
 
+pub(crate) use {wire_enum, wire_struct};
+
 wire_enum! {
     /// What a tree may do beneath a path.
     #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -200,6 +202,8 @@ wire_struct! {
         announces_roots: bool,
         /// Whether the broker needs a process that makes sockets in the trees' networks.
         makes_sockets: bool,
+        /// Further paths at which each tree finds folders of its scratch space, by their names there.
+        aliases: Vec<(PathBuf, PathBuf)>,
     }
 }
 
@@ -217,6 +221,8 @@ wire_enum! {
         /// A program that goes on to fork the leaders of other trees.
         1 Parent { command: Command },
         2 Fork,
+        /// A spawner, whose socket is the last slot, and the program if there is one. Otherwise the spawner leads.
+        3 Spawner { command: Option<Command> },
     }
 }
 
@@ -272,6 +278,10 @@ wire_enum! {
         8 AskForStack,
         /// From now on the tree is idle whenever it has no time limit, and then gets little processor time.
         9 Reusable,
+        /// A call begins, and may take this much processor time for as long as the tree has a time limit.
+        10 LimitCpu { ns: u64 },
+        /// From now on, passing the memory limit kills the largest members but the leader, if that is enough.
+        11 Evict,
     }
 }
 
@@ -320,6 +330,7 @@ wire_enum! {
         3 Tasks,
         4 Scratch,
         5 Timeout,
+        6 Cpu,
     }
 }
 
@@ -335,5 +346,7 @@ wire_enum! {
         /// Every process of the tree is dead.
         3 Ended { cause: Cause, measures: Measures },
         4 Granted,
+        /// This member is about to be killed for its memory. The tree goes on.
+        5 Evicted { pid: u64 },
     }
 }

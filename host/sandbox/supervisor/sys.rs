@@ -195,6 +195,12 @@ pub(crate) fn send_signal(process: BorrowedFd, signal: usize, group: bool) -> io
     unsafe { call(SYS_PIDFD_SEND_SIGNAL, [raw(process), signal, 0, flags]).map(drop) }
 }
 
+/// Signals the group that a child leads. The child must not have been reaped.
+pub(crate) fn signal_group(child: u32, signal: usize) -> io::Result<()> {
+    // SAFETY: no pointers.
+    unsafe { call(SYS_KILL, [(-(child as isize)) as usize, signal]).map(drop) }
+}
+
 /// The processor time of all of a process's threads.
 pub(crate) fn cpu_ns(pid: u32) -> io::Result<u64> {
     let clock = (!(pid as i32) << 3) | 2;
@@ -299,6 +305,29 @@ pub(crate) fn take_inherited() -> io::Result<OwnedFd> {
         call(SYS_DUP3, [1, 0, 0])?;
         Ok(socket)
     }
+}
+
+/// Closes every other descriptor. The caller must never again use or drop one that it had.
+pub(crate) fn close_all_but(kept: BorrowedFd) -> io::Result<()> {
+    // SAFETY: no pointers, and the descriptors' owners are in frames to which the caller never returns.
+    unsafe {
+        if let Some(below) = raw(kept).checked_sub(1) {
+            call(SYS_CLOSE_RANGE, [0, below, 0])?;
+        }
+        call(SYS_CLOSE_RANGE, [raw(kept) + 1, u32::MAX as usize, 0]).map(drop)
+    }
+}
+
+pub(crate) fn inotify() -> io::Result<OwnedFd> {
+    // SAFETY: no pointers.
+    unsafe { call_for_fd(SYS_INOTIFY_INIT1, [O_CLOEXEC]) }
+}
+
+/// Gives the number by which events name the folder.
+pub(crate) fn watch_folder(inotify: BorrowedFd, path: &Path) -> io::Result<u32> {
+    let (path, mask) = (c_string(path)?, (IN_CHANGES | IN_ONLYDIR) as usize);
+    // SAFETY: the path ends in a NUL.
+    unsafe { call(SYS_INOTIFY_ADD_WATCH, [raw(inotify), address(&*path), mask]).map(|number| number as u32) }
 }
 
 /// A copy of a descriptor that is out of the way of the first `count`.

@@ -3,11 +3,13 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::cell::Cell;
+use super::cpu::CpuLimit;
+use super::eviction::Eviction;
 use super::forked::{self, ForkedLeader};
-use super::launch::{self, Role};
+use super::launch::{self, Launch, Role};
 use super::members::{KILL_INTERVAL, Members, Process};
 use super::namespaces::Namespaces;
 use super::protocol::{self, Cause, Event, MAX_ORDER, Measures, Order, Origin, Request, Stage};
@@ -27,11 +29,13 @@ pub(crate) struct Tree<'a> {
     measures: Measures,
     /// The processor time of the members that were reaped.
     ended_ns: u64,
+    cpu_limit: Option<CpuLimit>,
     is_scratch_shared: bool,
     is_dismissed: bool,
     /// Whether it waits for a further call whenever it has no time limit.
     is_reusable: bool,
     throttle: Option<Throttle>,
+    eviction: Option<Eviction>,
 }
 
 /// What a tree leaves fit for another.
@@ -57,9 +61,11 @@ impl<'a> Tree<'a> {
         mut fds: impl Iterator<Item = OwnedFd>,
     ) -> Result<Self, Failure> {
         let keeper = watcher.keeper;
-        let (role, command) = match origin {
-            Origin::Program { command } => (Role::Program, Some(command)),
-            Origin::Parent { command } => (Role::Parent, Some(command)),
+        let alone = |command| Some(Launch { command: Some(command), has_spawner: false });
+        let (role, launch) = match origin {
+            Origin::Program { command } => (Role::Program, alone(command)),
+            Origin::Parent { command } => (Role::Parent, alone(command)),
+            Origin::Spawner { command } => (Role::Program, Some(Launch { command, has_spawner: true })),
             Origin::Fork => (Role::Forked, None),
         };
         // A parent is no tree to the broker, which would count its children as members.
@@ -70,13 +76,13 @@ impl<'a> Tree<'a> {
         let mounts = watcher.namespaces.as_ref().map(Namespaces::begin_tree).transpose()?;
         let cell = Cell::make(keeper, &name, scratch, role)?;
         watcher.members.forked = None;
-        let (leader, forked) = if let Some(command) = command {
+        let (leader, forked) = if let Some(launch) = launch {
             let slots = launch::fill_slots(&slots, fds).step(Stage::Supervisor, "prepare the program's descriptors")?;
             say_ready(host, None)?;
             let Some(pid) = sys::fork(0).step(Stage::Supervisor, "fork")? else {
                 // The program's descriptors may take this one's number.
                 let Ok(host) = sys::duplicate_above(host, slots.len()) else { sys::exit(125) };
-                launch::exec(keeper, &cell, role, &command, slots).report(host.as_fd())
+                launch::exec(keeper, &cell, role, &launch, slots).report(host.as_fd())
             };
             if let Ok(pidfd) = sys::pidfd(pid) {
                 let _ = say_ready(host, Some(pidfd.as_fd()));
@@ -106,10 +112,12 @@ impl<'a> Tree<'a> {
             meter: None,
             measures,
             ended_ns: 0,
+            cpu_limit: None,
             is_scratch_shared: false,
             is_dismissed: false,
             is_reusable: false,
             throttle: None,
+            eviction: None,
         })
     }
 
@@ -128,6 +136,9 @@ impl<'a> Tree<'a> {
         self.count_reaped();
         if matches!(cause, Cause::Exited { .. }) && self.leaves_too_much() {
             cause = Cause::Scratch;
+        }
+        if matches!(cause, Cause::Exited { .. }) && self.is_past_cpu_limit() {
+            cause = Cause::Cpu;
         }
         if self.role == Role::Parent {
             // Its children outlive it, and become this process's.
@@ -193,7 +204,12 @@ impl<'a> Tree<'a> {
                 self.meter.get_or_insert_with(|| Meter::new(caps)).hurry(caps);
             }
             Order::Reusable => self.is_reusable = true,
+            Order::LimitCpu { ns } => self.cpu_limit = Some(CpuLimit::new(ns)),
+            Order::Evict => self.eviction = self.eviction.take().or(Some(Eviction::default())),
             Order::Measure => {
+                if let Some(cause) = self.end_cpu_limit() {
+                    return Some(cause);
+                }
                 let in_use = usage::measure_leader(&self.leader, &mut self.measures);
                 if self.meter.as_ref().is_some_and(|meter| in_use > meter.caps.memory) && self.sample().is_some() {
                     return Some(Cause::Memory);
@@ -268,7 +284,27 @@ impl<'a> Tree<'a> {
 
     fn check_limits(&mut self, timer: BorrowedFd) -> Option<Cause> {
         self.meter.as_ref().filter(|meter| Instant::now() >= meter.next_sample)?;
-        self.sample().or_else(|| self.throttle_if_idle(timer))
+        self.sample().or_else(|| self.check_cpu_limit(timer)).or_else(|| self.throttle_if_idle(timer))
+    }
+
+    fn is_past_cpu_limit(&mut self) -> bool {
+        self.cpu_limit.as_mut().is_some_and(|limit| limit.is_passed(self.measures.cpu_ns))
+    }
+
+    fn check_cpu_limit(&mut self, timer: BorrowedFd) -> Option<Cause> {
+        // The host gives a call's limit before it sets the timer. So with no order waiting, this is the running call's.
+        let is_past = self.is_past_cpu_limit()
+            && sys::is_timer_set(timer)
+            && sys::poll([Some(self.host)], Some(Duration::ZERO)) == [false];
+        is_past.then_some(Cause::Cpu)
+    }
+
+    /// Judges a call that has answered by all the time that it took, and not by its last sample.
+    fn end_cpu_limit(&mut self) -> Option<Cause> {
+        self.cpu_limit.as_ref()?;
+        let cause = self.sample().or_else(|| self.is_past_cpu_limit().then_some(Cause::Cpu));
+        self.cpu_limit = None;
+        cause
     }
 
     fn throttle_if_idle(&mut self, timer: BorrowedFd) -> Option<Cause> {
@@ -282,6 +318,16 @@ impl<'a> Tree<'a> {
     }
 
     fn sample(&mut self) -> Option<Cause> {
-        self.meter.as_mut()?.sample(self.members, &self.cell, self.ended_ns, &mut self.measures)
+        let meter = self.meter.as_mut()?;
+        let report = |pid: u32| drop(sys::send(self.host, &protocol::encode(&Event::Evicted { pid: pid.into() }), &[]));
+        // A second look, since what the first one counted may have died before it could be chosen.
+        for _ in 0..2 {
+            let cause = meter.sample(self.members, &self.cell, self.ended_ns, &mut self.measures)?;
+            let Some(eviction) = self.eviction.as_mut().filter(|_| cause == Cause::Memory) else { return Some(cause) };
+            if eviction.free(meter.excess_memory, self.members, self.leader.pid, report) {
+                return None;
+            }
+        }
+        Some(Cause::Memory)
     }
 }

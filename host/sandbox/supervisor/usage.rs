@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use super::cell::Cell;
+use super::cpu::{Count, Unwaited};
 use super::descriptors::{self, Held};
 use super::members::{Members, Process};
 use super::protocol::{BUSY_INTERVAL, Caps, Cause, Measures};
@@ -15,18 +16,19 @@ const IDLE_INTERVAL: Duration = Duration::from_millis(40);
 /// A parent that has loaded runs nothing but its loop, and any threads that its modules started.
 const PARENT_INTERVAL: Duration = Duration::from_secs(1);
 const DESCRIPTORS_INTERVAL: Duration = Duration::from_millis(15);
-/// `/proc` counts time in hundredths of a second on every machine.
-const TICK_NS: u64 = 10_000_000;
 
 pub(crate) struct Meter {
     pub(crate) caps: Caps,
     pub(crate) next_sample: Instant,
+    /// How far past its memory limit the last sample found the tree.
+    pub(crate) excess_memory: u64,
     interval: Duration,
     space: Space,
     next_descriptors: Instant,
     /// Whether the tree has run since `held` was measured.
     descriptors_may_differ: bool,
     held: Held,
+    unwaited: Unwaited,
 }
 
 /// Memory in use: the process's own, and what it shares through tmpfs, memory files and shared maps.
@@ -57,11 +59,13 @@ impl Meter {
         Self {
             caps,
             next_sample: now + BUSY_INTERVAL,
+            excess_memory: 0,
             interval: BUSY_INTERVAL,
             space: Space::new(),
             next_descriptors: now + DESCRIPTORS_INTERVAL,
             descriptors_may_differ: true,
             held: Held::default(),
+            unwaited: Unwaited::default(),
         }
     }
 
@@ -80,13 +84,14 @@ impl Meter {
         measures: &mut Measures,
     ) -> Option<Cause> {
         let started = Instant::now();
-        let (mut memory, mut tasks, mut cpu_ns) = (Memory::default(), 0, ended_ns);
+        let (mut memory, mut tasks, mut cpu) = (Memory::default(), 0, Count::new(members, ended_ns));
         members.walk(|process, status| {
             tasks += field(status, "Threads:").unwrap_or(1);
             memory.add(&with_memory(process, status.into(), "status", RESIDENT[0]), RESIDENT);
-            cpu_ns += cpu_with_children(process);
+            cpu.add(process, status);
             tasks <= self.caps.tasks
         });
+        let cpu_ns = cpu.total_ns(&mut self.unwaited);
         let busy = cpu_ns != measures.cpu_ns;
         measures.cpu_ns = measures.cpu_ns.max(cpu_ns);
         if tasks > self.caps.tasks {
@@ -132,7 +137,8 @@ impl Meter {
         }
         measures.peak_memory = measures.peak_memory.max(memory.total(in_files, buffers));
         self.next_sample = Instant::now() + self.interval;
-        (memory.total(in_files, buffers) > self.caps.memory).then_some(Cause::Memory)
+        self.excess_memory = memory.total(in_files, buffers).saturating_sub(self.caps.memory);
+        (self.excess_memory > 0).then_some(Cause::Memory)
     }
 
     /// Whether the files that a call leaves are past the limit. They may all have come since the last sample.
@@ -157,12 +163,4 @@ fn with_memory(process: &Process, text: String, file: &str, mark: &str) -> Strin
     }
     let mut of_threads = process.threads().map(|thread| process.read(&format!("task/{thread}/{file}")));
     of_threads.find(|text| text.contains(mark)).unwrap_or(text)
-}
-
-/// The processor time of a process and of the children that it has reaped.
-fn cpu_with_children(process: &Process) -> u64 {
-    let stat = process.read("stat");
-    let fields = stat.rsplit_once(") ").map_or("", |(_, fields)| fields).split(' ');
-    let children: u64 = fields.skip(13).take(2).filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
-    sys::cpu_ns(process.pid).unwrap_or(0) + children * TICK_NS
 }

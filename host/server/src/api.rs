@@ -8,8 +8,10 @@ use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, post};
-use handler_host::{EnvCheck, Error, ErrorKind, Json, Language, Outcome, Request, RequestBody, RunningCall, Runtime};
+use axum::routing::{get, post};
+use handler_host::{
+    EnvCheck, Error, ErrorKind, HandlerDescription, Json, Language, Outcome, Request, RequestBody, Runtime,
+};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -17,6 +19,7 @@ use crate::guard::BodyShare;
 use crate::hints::{Caller, for_operator};
 use crate::openapi::Outcomes;
 use crate::reply::{self, NOT_FOUND, WRONG_METHOD, invalid};
+use crate::runs::routes::{cancel_run, list_runs, show_run, submit_run};
 use crate::sidecar::sized;
 use crate::{Sidecar, events};
 
@@ -25,9 +28,10 @@ pub(crate) fn routes() -> Router<Arc<Sidecar>> {
         .route("/v1/run", post(run))
         .route("/v1/handlers", get(list_handlers))
         .route("/v1/handlers/{name}", post(run_handler))
-        .route("/v1/runs", get(list_runs))
-        .route("/v1/runs/{id}", delete(cancel_run))
+        .route("/v1/runs", get(list_runs).post(submit_run))
+        .route("/v1/runs/{id}", get(show_run).delete(cancel_run))
         .route("/v1/check", get(check))
+        .route("/v1/connect", get(crate::client::upgrade::connect))
         .route("/metrics", get(metrics))
         .route("/openapi.json", get(crate::openapi::describe))
 }
@@ -57,15 +61,21 @@ struct RunOptions {
     runtime: Option<Runtime>,
     /// The time limit, cut to the operator's cap.
     timeout_ms: Option<u64>,
+    /// The limit on processor time, cut to the operator's own.
+    cpu_ms: Option<u64>,
     /// A key under which calls may share a process.
     reuse: Option<String>,
+    /// The function to call.
+    entry: Option<String>,
+    /// Whether the input is checked against the handler's schema, and built into its annotated type.
+    typed: Option<bool>,
 }
 
 /// Run a named handler, with the body as its input.
 #[utoipa::path(
     post,
     path = "/v1/handlers/{name}",
-    params(("name" = String, Path, description = "The stem of a file in the handlers folder."), RunOptions),
+    params(("name" = String, Path, description = "The stem of a file, or a folder, in the handlers folder."), RunOptions),
     request_body(content = Option<Value>, description = "Any JSON value; `{}` if the body is empty."),
     responses(Outcomes, (status = 404, description = "There is no such handler.", body = Outcome)),
 )]
@@ -85,6 +95,8 @@ async fn run_handler(
     let mut body = RequestBody::default();
     (body.id, body.runtime) = (options.id.clone(), options.runtime);
     (body.timeout_ms, body.reuse) = (options.timeout_ms, options.reuse);
+    body.cpu_ms = options.cpu_ms;
+    (body.entry, body.typed) = (options.entry, options.typed);
     body.handler = Some(name.clone());
     let request = named_request(&sidecar, body, input).await;
     answer(&sidecar, &headers, share, options.id, Some(name), request).await
@@ -130,46 +142,29 @@ struct Handlers {
 struct NamedHandler {
     name: String,
     language: Language,
+    /// What the handler says of itself.
+    description: Option<String>,
+    /// The JSON Schema of its input, if it declares one and can be loaded.
+    #[schema(value_type = Option<Value>)]
+    input_schema: Option<Json>,
+    /// The JSON Schema of its result, likewise.
+    #[schema(value_type = Option<Value>)]
+    output_schema: Option<Json>,
 }
 
 /// List the named handlers.
 #[utoipa::path(get, path = "/v1/handlers", responses((status = 200, description = "By name.", body = Handlers)))]
 async fn list_handlers(State(sidecar): State<Arc<Sidecar>>) -> Response {
-    match sidecar.catalog.handlers().await {
+    match sidecar.catalog.describe_all(&sidecar.host).await {
         Ok(found) => {
-            let handlers = found.into_iter().map(|(name, language)| NamedHandler { name, language }).collect();
+            let listed = |(language, found)| {
+                let HandlerDescription { name, description, input_schema, output_schema, .. } = found;
+                NamedHandler { name, language, description, input_schema, output_schema }
+            };
+            let handlers = found.into_iter().map(listed).collect();
             reply::json(StatusCode::OK, &Handlers { handlers })
         }
         Err(error) => reply::refusal(&sidecar, error),
-    }
-}
-
-#[derive(Serialize, ToSchema)]
-struct Runs {
-    runs: Vec<RunningCall>,
-}
-
-/// List the calls in flight.
-#[utoipa::path(get, path = "/v1/runs", responses((status = 200, description = "Oldest first.", body = Runs)))]
-async fn list_runs(State(sidecar): State<Arc<Sidecar>>) -> Response {
-    reply::json(StatusCode::OK, &Runs { runs: sidecar.host.calls() })
-}
-
-/// Cancel a call in flight.
-#[utoipa::path(
-    delete,
-    path = "/v1/runs/{id}",
-    params(("id" = String, Path, description = "The call's id.")),
-    responses(
-        (status = 204, description = "The call's own client gets a `cancelled` outcome."),
-        (status = 404, description = "No call in flight has this id.", body = Outcome),
-    ),
-)]
-async fn cancel_run(State(sidecar): State<Arc<Sidecar>>, id: Result<Path<String>, PathRejection>) -> Response {
-    match id {
-        Ok(Path(id)) if sidecar.host.cancel(&id) => StatusCode::NO_CONTENT.into_response(),
-        Ok(Path(id)) => reply::refusal(&sidecar, invalid(NOT_FOUND, format!("no call in flight has the id {id:?}"))),
-        Err(why) => reply::refusal(&sidecar, malformed(why)),
     }
 }
 
@@ -221,7 +216,7 @@ async fn check(
     responses((status = 200, description = "OpenMetrics.", body = String, content_type = "application/openmetrics-text")),
 )]
 async fn metrics(State(sidecar): State<Arc<Sidecar>>) -> Response {
-    match sidecar.metrics.encode(sidecar.host.load()) {
+    match sidecar.metrics.encode(sidecar.host.load(), &sidecar.host.calls()) {
         Ok(text) => ([(header::CONTENT_TYPE, crate::metrics::CONTENT_TYPE)], text).into_response(),
         Err(why) => reply::refusal(&sidecar, Error::new(ErrorKind::Internal, format!("cannot write metrics: {why}"))),
     }

@@ -16,6 +16,8 @@ pub(crate) struct Budget {
     limit: u64,
     used: Mutex<u64>,
     freed: Notify,
+    /// The budget that this is a part of.
+    whole: Option<Arc<Self>>,
 }
 
 /// One exchange's part of a budget: the larger of its request and its response. Dropping it gives that back.
@@ -23,15 +25,42 @@ pub(crate) struct Share {
     budget: Arc<Budget>,
     /// Changes only under the budget's lock.
     held: AtomicU64,
+    uncounted: u64,
 }
 
 impl Budget {
     pub(crate) fn new(limit: u64) -> Arc<Self> {
-        Arc::new(Self { limit, used: Mutex::new(0), freed: Notify::new() })
+        Arc::new(Self { limit, used: Mutex::new(0), freed: Notify::new(), whole: None })
+    }
+
+    /// A budget for one tenant, which may take half of this one.
+    pub(crate) fn part(self: &Arc<Self>) -> Arc<Self> {
+        Arc::new(Self { limit: self.limit / 2, used: Mutex::new(0), freed: Notify::new(), whole: Some(self.clone()) })
+    }
+
+    fn freed(&self) -> &Notify {
+        &self.whole.as_deref().unwrap_or(self).freed
+    }
+
+    /// Changes what one share holds. A share that is alone always fits, or no retry could ever succeed.
+    fn change(&self, used: &mut u64, held: u64, wanted: u64, must_fit: bool) -> bool {
+        let others = *used - held;
+        let fits = |total: &u64| !must_fit || others == 0 || *total <= self.limit;
+        let Some(total) = others.checked_add(wanted).filter(fits) else { return false };
+        if self.whole.as_ref().is_some_and(|whole| !whole.change(&mut whole.used(), held, wanted, must_fit)) {
+            return false;
+        }
+        *used = total;
+        true
     }
 
     pub(crate) fn empty_share(self: &Arc<Self>) -> Arc<Share> {
-        Arc::new(Share { budget: self.clone(), held: AtomicU64::new(0) })
+        Arc::new(Share { budget: self.clone(), held: AtomicU64::new(0), uncounted: UNCOUNTED })
+    }
+
+    /// For an exchange whose connection has used up its allowance for small bodies.
+    pub(crate) fn fully_counted_share(self: &Arc<Self>) -> Arc<Share> {
+        Arc::new(Share { budget: self.clone(), held: AtomicU64::new(0), uncounted: 0 })
     }
 
     fn used(&self) -> MutexGuard<'_, u64> {
@@ -42,7 +71,7 @@ impl Budget {
 impl Share {
     /// Grows to cover a body of this length. It never waits: the error is `overloaded`.
     pub(crate) fn cover(&self, length: u64) -> Result<(), Error> {
-        if self.grow(length, self.budget.limit) {
+        if self.grow(length, true) {
             return Ok(());
         }
         Err(overloaded("too many large bodies are in memory at once"))
@@ -52,8 +81,8 @@ impl Share {
     pub(crate) async fn wait_to_cover(&self, length: u64) -> Result<(), Error> {
         let wait = async {
             loop {
-                let freed = self.budget.freed.notified();
-                if self.grow(length, self.budget.limit) {
+                let freed = self.budget.freed().notified();
+                if self.grow(length, true) {
                     return;
                 }
                 freed.await;
@@ -68,7 +97,7 @@ impl Share {
 
     /// Counts a body that can no longer be refused, even past the limit.
     pub(crate) fn charge(&self, length: u64) {
-        self.grow(length, u64::MAX);
+        self.grow(length, false);
     }
 
     /// Has a call's output counted in this share before the host takes it in.
@@ -80,33 +109,35 @@ impl Share {
         })
     }
 
+    /// Whether a body of this length is outside the budget.
+    pub(crate) fn is_free(&self, length: u64) -> bool {
+        length <= self.uncounted
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.held.load(Ordering::Relaxed) == 0
     }
 
-    /// A share that is alone always fits, or no retry could ever succeed.
-    fn grow(&self, length: u64, limit: u64) -> bool {
-        let wanted = length.saturating_sub(UNCOUNTED);
+    fn grow(&self, length: u64, must_fit: bool) -> bool {
+        let wanted = length.saturating_sub(self.uncounted);
         if wanted <= self.held.load(Ordering::Relaxed) {
             return true;
         }
         let mut used = self.budget.used();
         let held = self.held.load(Ordering::Relaxed);
-        let (others, wanted) = (*used - held, wanted.max(held));
-        let Some(total) = others.checked_add(wanted).filter(|total| others == 0 || *total <= limit) else {
-            return false;
-        };
-        *used = total;
-        self.held.store(wanted, Ordering::Relaxed);
-        true
+        let has_grown = self.budget.change(&mut used, held, wanted.max(held), must_fit);
+        if has_grown {
+            self.held.store(wanted.max(held), Ordering::Relaxed);
+        }
+        has_grown
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
         if !self.is_empty() {
-            *self.budget.used() -= *self.held.get_mut();
-            self.budget.freed.notify_waiters();
+            self.budget.change(&mut self.budget.used(), *self.held.get_mut(), 0, false);
+            self.budget.freed().notify_waiters();
         }
     }
 }

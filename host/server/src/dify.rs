@@ -6,7 +6,7 @@ use axum::Router;
 use axum::body::Bytes;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, Request, State};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -34,8 +34,12 @@ pub(crate) fn routes() -> Router<Arc<Sidecar>> {
     Router::new().route("/v1/sandbox/run", post(run)).route("/v1/sandbox/dependencies", get(dependencies))
 }
 
+pub(crate) fn key(headers: &HeaderMap) -> Option<&[u8]> {
+    Some(headers.get("x-api-key")?.as_bytes())
+}
+
 pub(crate) async fn gate(State(sidecar): State<Arc<Sidecar>>, request: Request, next: Next) -> Response {
-    let has_key = request.headers().get("x-api-key").is_some_and(|key| sidecar.token.matches(key.as_bytes()));
+    let has_key = key(request.headers()).is_some_and(|key| sidecar.token.matches(key));
     if !has_key && !guard::has_bearer(&sidecar, request.headers()) {
         sidecar.record_refusal(API, StatusCode::UNAUTHORIZED, None);
         return StatusCode::UNAUTHORIZED.into_response();

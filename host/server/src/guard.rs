@@ -21,6 +21,9 @@ use crate::{Sidecar, lambda};
 /// The slowest that a body may arrive once `client_timeout` has passed, in bytes a second.
 const SLOWEST: u64 = 64 << 10;
 
+/// The routes that concern the whole server.
+const FOR_OPERATOR: [&str; 2] = ["/metrics", crate::reload::PATH];
+
 /// What a route that runs a call takes: its request's share of the budget, for the call's output to count in too.
 pub(crate) type BodyShare = Extension<Arc<Share>>;
 
@@ -30,7 +33,10 @@ pub(crate) type Buffered = (Request, Arc<Share>);
 /// Guards our own API, and the routes mounted beside it.
 pub(crate) async fn bearer(State(sidecar): State<Arc<Sidecar>>, request: Request, next: Next) -> Response {
     let admitted = if has_bearer(&sidecar, request.headers()) {
-        buffer(&sidecar, request).await
+        match sidecar.host.tenant().is_some() && FOR_OPERATOR.contains(&request.uri().path()) {
+            true => Err(Error::new(ErrorKind::Denied, "this route is the operator's")),
+            false => buffer(&sidecar, request).await,
+        }
     } else if lambda::is_signed(request.headers()) {
         return lambda::unknown_operation(&sidecar, StatusCode::FORBIDDEN, request.method(), request.uri());
     } else {
@@ -39,7 +45,7 @@ pub(crate) async fn bearer(State(sidecar): State<Arc<Sidecar>>, request: Request
     pass(admitted, next).await.unwrap_or_else(|error| reply::refusal(&sidecar, error))
 }
 
-/// Runs the route. The share lasts until the response has been written, or its client has gone.
+/// Runs the route. The share lasts until a large response has been written, or its client has gone.
 pub(crate) async fn pass(admitted: Result<Buffered, Error>, next: Next) -> Result<Response, Error> {
     let (mut request, share) = admitted?;
     let only_reads = request.method().is_safe();
@@ -52,15 +58,19 @@ pub(crate) async fn pass(admitted: Result<Buffered, Error>, next: Next) -> Resul
         Some(length) => share.charge(length),
         None => {}
     }
-    let is_small = length.is_some() && share.is_empty();
+    // The request's share is then free before its client hears, so that client's next request has the room.
+    let is_small = length.is_some_and(|length| share.is_free(length));
     Ok(if is_small { response } else { response.map(|body| CountedBody::wrap(body, share)) })
 }
 
-pub(crate) fn has_bearer(sidecar: &Sidecar, headers: &HeaderMap) -> bool {
+pub(crate) fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
     const SCHEME: &[u8] = b"bearer ";
-    let parts = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(SCHEME.len()));
-    parts
-        .is_some_and(|(scheme, token)| scheme.eq_ignore_ascii_case(SCHEME) && sidecar.token.matches(token.trim_ascii()))
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked(SCHEME.len())?;
+    scheme.eq_ignore_ascii_case(SCHEME).then(|| token.trim_ascii())
+}
+
+pub(crate) fn has_bearer(sidecar: &Sidecar, headers: &HeaderMap) -> bool {
+    bearer_token(headers).is_some_and(|token| sidecar.token.matches(token))
 }
 
 pub(crate) fn unauthorized(message: impl Into<String>) -> Error {
@@ -72,7 +82,9 @@ pub(crate) fn unauthorized(message: impl Into<String>) -> Error {
 /// The request of a client that has shown the token, with its whole body in memory.
 pub(crate) async fn buffer(sidecar: &Sidecar, request: Request) -> Result<Buffered, Error> {
     let (head, body) = request.into_parts();
-    let (share, announced) = (sidecar.admitted_bodies.empty_share(), body.size_hint().lower());
+    // A request that came in a frame is counted already.
+    let share = head.extensions.get::<Arc<Share>>().cloned().unwrap_or_else(|| sidecar.admitted_bodies.empty_share());
+    let announced = body.size_hint().lower();
     let bytes = read(sidecar, body, announced, &share).await?;
     Ok((Request::from_parts(head, bytes.into()), share))
 }
@@ -83,23 +95,35 @@ pub(crate) async fn read_unverified(sidecar: &Sidecar, body: Body) -> Result<(Ve
     Ok((read(sidecar, body, 0, &share).await?, share))
 }
 
+pub(crate) fn too_large(limit: u64) -> Error {
+    invalid(TOO_LARGE, format!("the body is past the limit of {limit} bytes"))
+        .with_hint("the operator can raise max_body under [serve] in the settings")
+}
+
+/// How long to wait for more of a body, of which this many bytes have arrived since it started.
+pub(crate) fn time_for_more(sidecar: &Sidecar, arrived: u64, started: Instant) -> Duration {
+    let patience = sidecar.options.client_timeout;
+    let allowed = patience.saturating_add(Duration::from_millis(arrived.saturating_mul(1000) / SLOWEST));
+    patience.min(allowed.saturating_sub(started.elapsed()))
+}
+
+/// Fails if the token was revoked after the request had shown it.
+pub(crate) fn check_still_valid(sidecar: &Sidecar) -> Result<(), Error> {
+    if sidecar.revoked.is_cancelled() { Err(unauthorized("the token was revoked")) } else { Ok(()) }
+}
+
 /// Reads a body within the limits, having first made room for `room` bytes.
 async fn read(sidecar: &Sidecar, mut body: Body, room: u64, share: &Share) -> Result<Vec<u8>, Error> {
-    let (limit, patience) = (sidecar.options.max_body, sidecar.options.client_timeout);
-    let too_large = || {
-        invalid(TOO_LARGE, format!("the body is past the limit of {limit} bytes"))
-            .with_hint("the operator can raise max_body under [serve] in the settings")
-    };
+    let limit = sidecar.options.max_body;
     if body.size_hint().lower() > limit {
-        return Err(too_large());
+        return Err(too_large(limit));
     }
     share.cover(room)?;
     let (mut bytes, started) = (Vec::with_capacity(room as usize), Instant::now());
     loop {
-        let allowed = patience.saturating_add(Duration::from_millis(bytes.len() as u64 * 1000 / SLOWEST));
-        let frame = match timeout(patience.min(allowed.saturating_sub(started.elapsed())), body.frame()).await {
+        let frame = match timeout(time_for_more(sidecar, bytes.len() as u64, started), body.frame()).await {
             Err(_) => return Err(invalid(TOO_SLOW, "the body arrived too slowly")),
-            Ok(None) => return Ok(bytes),
+            Ok(None) => return check_still_valid(sidecar).map(|()| bytes),
             Ok(Some(Err(why))) => {
                 return Err(Error::new(ErrorKind::InvalidRequest, format!("cannot read the body: {why}")));
             }
@@ -107,7 +131,7 @@ async fn read(sidecar: &Sidecar, mut body: Body, room: u64, share: &Share) -> Re
         };
         let Some(data) = frame.data_ref() else { continue };
         if (bytes.len() + data.len()) as u64 > limit {
-            return Err(too_large());
+            return Err(too_large(limit));
         }
         share.cover((bytes.len() + data.len()) as u64)?;
         bytes.extend_from_slice(data);

@@ -10,6 +10,8 @@ use cap_std::fs::{Dir, File, Metadata, MetadataExt, OpenOptions, OpenOptionsExt}
 use handler_host::{Error, ErrorKind, Language, Limits, Request};
 use rustix::fs::OFlags;
 
+use crate::handler_names::{self, Found};
+
 /// How many bytes of plugins stay in memory.
 const MAX_KEPT: u64 = 256 << 20;
 /// A file system's clock is coarse, so a file that changed this recently could change again and show the same time.
@@ -17,6 +19,8 @@ const SETTLED: Duration = Duration::from_secs(2);
 
 pub(crate) struct HandlerFolder {
     path: PathBuf,
+    /// The names that the operator serves although they do not look like handlers.
+    exposed: BTreeSet<String>,
     /// Plugins are megabytes long, so each is read only when its file has changed.
     plugins: Mutex<HashMap<String, (Version, Request)>>,
 }
@@ -44,19 +48,14 @@ impl std::fmt::Debug for HandlerFolder {
 }
 
 impl HandlerFolder {
-    pub(crate) fn new(folder: &Path) -> Result<Self, Error> {
+    pub(crate) fn new(folder: &Path, exposed: BTreeSet<String>) -> Result<Self, Error> {
         let path = std::path::absolute(folder).and_then(|absolute| open_folder(&absolute).map(|_| absolute));
         let path = path.map_err(|why| unreadable(ErrorKind::InvalidRequest, folder, &why))?;
-        Ok(Self { path, plugins: Mutex::default() })
+        Ok(Self { path, exposed, plugins: Mutex::default() })
     }
 
-    /// The start of a handler's source, where it may describe itself.
-    pub(crate) fn opening(&self, name: &str, limits: &Limits) -> Option<String> {
-        let root = open_folder(&self.path).ok()?;
-        let (file, _) = find(&root, name).ok().filter(|(_, language)| *language != Language::Wasm)?;
-        let (file, version) = open(&root, &file, limits.max_source).ok()?;
-        let source = read(file, version, limits.max_source).ok()?;
-        Some(String::from_utf8_lossy(&source[..source.len().min(16 << 10)]).into_owned())
+    fn find(&self, root: &Dir, name: &str) -> Result<Found, Error> {
+        handler_names::find(root, name, self.exposed.contains(name))
     }
 
     pub(crate) fn list(&self) -> Result<Vec<(String, Language)>, Error> {
@@ -65,15 +64,23 @@ impl HandlerFolder {
         let mut stems = BTreeSet::new();
         for entry in root.entries().map_err(failed)? {
             let file = PathBuf::from(entry.map_err(failed)?.file_name());
-            stems.extend(file.file_stem().and_then(|stem| stem.to_str()).map(str::to_owned));
+            // A folder goes by its whole name.
+            let names = file.file_stem().into_iter().chain(root.is_dir(&file).then_some(file.as_os_str()));
+            stems.extend(names.filter_map(|name| name.to_str()).map(str::to_owned));
         }
-        Ok(stems.into_iter().filter_map(|name| find(&root, &name).ok().map(|(_, language)| (name, language))).collect())
+        Ok(stems
+            .into_iter()
+            .filter_map(|name| self.find(&root, &name).ok().map(|found| (name, found.language)))
+            .collect())
     }
 
     pub(crate) fn load(&self, name: &str, limits: &Limits) -> Result<Request, Error> {
         // Opened for each call, so that a deployment may replace the whole folder.
         let root = open_folder(&self.path).map_err(|why| unreadable(ErrorKind::Unavailable, &self.path, &why))?;
-        let (file_name, language) = find(&root, name)?;
+        let Found { entry: file_name, language, is_folder } = self.find(&root, name)?;
+        if is_folder {
+            return Ok(Request::from_folder(self.path.join(name), Some(language)).map_err(blame_operator)?.name(name));
+        }
         let is_plugin = language == Language::Wasm;
         let limit = if is_plugin { limits.max_plugin } else { limits.max_source };
         let path = self.path.join(&file_name);
@@ -108,21 +115,12 @@ fn open_folder(folder: &Path) -> io::Result<Dir> {
     Dir::open_ambient_dir(folder, cap_std::ambient_authority())
 }
 
-/// The one regular file with this stem. `root` follows no link that leads out of it.
-fn find(root: &Dir, name: &str) -> Result<(String, Language), Error> {
-    let plain = |character: char| character.is_alphanumeric() || "-_.".contains(character);
-    if name.is_empty() || name.starts_with('.') || !name.chars().all(plain) {
-        return Err(not_found(name).with_hint("a name has letters, digits, `-`, `_` and `.`, and no folder"));
+/// What is wrong with a folder's files is no fault of the request.
+fn blame_operator(mut error: Error) -> Error {
+    if error.kind == ErrorKind::InvalidRequest {
+        error.kind = ErrorKind::Unavailable;
     }
-    let mut files =
-        Language::extensions().map(|extension| format!("{name}.{extension}")).filter(|file| root.is_file(file));
-    let file = files.next().ok_or_else(|| not_found(name))?;
-    if let Some(other) = files.next() {
-        let message = format!("the handler {name:?} could be {file} or {other}");
-        return Err(Error::new(ErrorKind::Unavailable, message).with_hint("the operator can rename one of them"));
-    }
-    let language = Language::from_path(Path::new(&file)).ok_or_else(|| not_found(name))?;
-    Ok((file, language))
+    error
 }
 
 fn open(root: &Dir, name: &str, limit: u64) -> io::Result<(File, Version)> {

@@ -25,6 +25,7 @@ impl Caller {
     pub(crate) fn of(api: &str) -> Self {
         match api {
             "http" => Self::Http,
+            "client" => Self::Request,
             "mcp" => Self::HandlerTool,
             _ => Self::Fixed,
         }
@@ -63,8 +64,8 @@ impl Reader<'_> {
 
     /// How this caller would apply the remedy, if it can.
     fn own(self, remedy: &Remedy) -> Option<String> {
-        let is_barred = self.handler.is_some_and(|name| self.catalog.has_profile(name))
-            && matches!(remedy, Remedy::Variable { .. } | Remedy::Package(_) | Remedy::Workspace);
+        let is_barred = self.handler.is_some_and(|name| self.catalog.is_guarded(name))
+            && matches!(remedy, Remedy::Variable { .. } | Remedy::Package(_) | Remedy::Workspace | Remedy::Build);
         if is_barred || !self.catalog.ceiling().allows(remedy, self.catalog.policy(self.handler)) {
             return None;
         }
@@ -77,6 +78,7 @@ impl Reader<'_> {
             (Caller::HandlerTool | Caller::ScriptTool, Remedy::Package(name)) if self.handler.is_none() => {
                 Some(format!("add {name:?} to the argument `packages`"))
             }
+            (Caller::HandlerTool, Remedy::Build) if self.handler.is_none() => Some("set the argument `build`".into()),
             (Caller::ScriptTool, Remedy::MoreTime(_)) => Some("allow more time with the argument `timeout_sec`".into()),
             _ => None,
         }
@@ -115,6 +117,7 @@ fn in_fields(remedy: &Remedy) -> Option<String> {
         Remedy::UseProcess => "set the request's `runtime` to \"process\"".into(),
         Remedy::UseWasi => "set the request's `runtime` to \"wasi\"".into(),
         Remedy::NanAsNull => "set the request's `nan` to \"null\" to turn NaN and infinity into null".into(),
+        Remedy::Build => "set the request's `build` to true, which builds it in a sandbox as --build does".into(),
         Remedy::NameLanguage => "name the language in the request's `language`".into(),
         _ => return None,
     })
@@ -138,6 +141,7 @@ fn in_settings(remedy: &Remedy) -> Option<String> {
         Remedy::Set { key, to } => format!("set the `{key}` setting to {to}"),
         Remedy::OnMachine(text) => text.clone(),
         Remedy::InstallAhead => "install them ahead with `handler cache add`".into(),
+        Remedy::Build => "let it be built in a sandbox, with --build or the `build` setting".into(),
         Remedy::CheckMachine => "see what the machine offers with `handler check`".into(),
         _ => return None,
     })

@@ -9,7 +9,7 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, RefOr, ResponseBuilder, response};
 use utoipa::{IntoResponses, OpenApi, PartialSchema, ToSchema};
 
-use crate::{api, reply};
+use crate::{api, reply, runs};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -18,9 +18,13 @@ use crate::{api, reply};
         api::run,
         api::list_handlers,
         api::run_handler,
-        api::list_runs,
-        api::cancel_run,
+        runs::routes::submit_run,
+        runs::routes::list_runs,
+        runs::routes::show_run,
+        runs::routes::cancel_run,
         api::check,
+        crate::client::upgrade::connect,
+        crate::reload::reload,
         api::metrics,
         api::live,
         describe,

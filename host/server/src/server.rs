@@ -1,54 +1,62 @@
-//! The server's life: its routes, the loop that accepts connections, and the drain.
+//! The server's life: the loop that accepts connections, and the drain.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
-use axum::Router;
-use axum::extract::DefaultBodyLimit;
-use axum::middleware::from_fn_with_state;
-use axum::routing::get;
-use handler_host::Host;
+use handler_host::Error;
+use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Catalog, Listener, Options, Sidecar, Token, api, connection, dify, guard, lambda};
+use crate::accounts::Accounts;
+use crate::client::{self, Peer};
+use crate::{Account, Configuration, Listener, McpAccess, Options, Runs, Stream, connection};
 
 /// How long the outcomes of the calls that a drain has killed may take to reach their clients.
 const LAST_REPLIES: Duration = Duration::from_secs(2);
 /// The pause after a failed accept, as when descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// The HTTP server: our own API, Dify's and Lambda's.
+/// The HTTP server: our own API, Dify's, Lambda's and E2B's.
 pub struct Server {
-    sidecar: Arc<Sidecar>,
-    guarded: Router<Arc<Sidecar>>,
+    accounts: Arc<Accounts>,
 }
 
 impl Server {
-    /// A server that is not listening yet.
-    pub fn new(host: Host, catalog: Catalog, token: Token, options: Options) -> Self {
-        Self { sidecar: Sidecar::new(host, catalog, token, options), guarded: api::routes() }
+    /// A server that is not listening yet. It needs a tokio runtime.
+    pub fn new(
+        operator: Account,
+        tenants: Vec<Account>,
+        options: Options,
+        mcp_access: McpAccess,
+        runs: Arc<Runs>,
+    ) -> Self {
+        let accounts = Accounts::new(operator, options, mcp_access, runs);
+        accounts.replace(None, tenants);
+        Self { accounts }
     }
 
-    /// What the routes share.
-    pub(crate) fn sidecar(&self) -> &Arc<Sidecar> {
-        &self.sidecar
-    }
-
-    /// Adds routes behind the bearer token, the limits on clients and the drain. Their bodies arrive whole.
+    /// Lets it reload. `load` reads the settings again. It may block, and must change nothing.
     #[must_use]
-    pub fn mount(mut self, routes: Router<Arc<Sidecar>>) -> Self {
-        self.guarded = self.guarded.merge(routes);
+    pub fn with_reload(self, load: impl Fn() -> Result<Configuration, Error> + Send + 'static) -> Self {
+        *self.accounts.reload.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(load));
         self
+    }
+
+    /// Gives a function that starts a reload, whose result goes to the log.
+    pub fn reloader(&self) -> impl Fn() + Send + 'static {
+        let accounts = self.accounts.clone();
+        move || drop(tokio::spawn(accounts.clone().reload()))
     }
 
     /// Serves until `stop` resolves, lets calls finish until the drain's time is up or `stop` resolves again, then
     /// shuts the host down.
     pub async fn run(self, listener: Listener, mut stop: impl AsyncFnMut()) {
-        let sidecar = self.sidecar.clone();
+        let sidecar = self.accounts.operator();
+        sidecar.resume_runs().await;
         // As a task, so that a new connection is served on the thread that accepted it.
-        let accepting = AbortOnDropHandle::new(tokio::spawn(accept(listener, self.router(), sidecar.clone())));
+        let accepting = AbortOnDropHandle::new(tokio::spawn(accept(listener, self.accounts.clone())));
         stop().await;
         accepting.abort();
         let _ = accepting.await;
@@ -62,34 +70,37 @@ impl Server {
         let cancelled = sidecar.host.calls().len();
         sidecar.host.shutdown().await;
         let _ = timeout(LAST_REPLIES, sidecar.tasks.wait()).await;
+        let _ = timeout(LAST_REPLIES, sidecar.runs.flush()).await;
         tracing::info!(cancelled, "stopped");
     }
 
-    fn router(self) -> Router {
-        let Self { sidecar, guarded } = self;
-        guarded
-            .fallback(api::no_such_route)
-            .method_not_allowed_fallback(api::wrong_method)
-            .layer(from_fn_with_state(sidecar.clone(), guard::bearer))
-            .merge(dify::routes().route_layer(from_fn_with_state(sidecar.clone(), dify::gate)))
-            .merge(lambda::routes().route_layer(from_fn_with_state(sidecar.clone(), lambda::gate)))
-            .route("/healthz", get(api::live))
-            .route("/health", get(api::live))
-            // The gates have applied the operator's limit.
-            .layer(DefaultBodyLimit::disable())
-            .with_state(sidecar)
+    /// Serves the program that started this one, until it closes the socket or `stop` resolves. All work ends with it.
+    pub async fn run_private(self, socket: UnixStream, stop: impl Future<Output = ()>) {
+        let sidecar = self.accounts.operator();
+        sidecar.resume_runs().await;
+        // As a task, so that a call starts on the thread that read it.
+        let serving = client::serve(Stream::Right(socket), sidecar.clone(), Peer::Parent);
+        tokio::select! {
+            _ = AbortOnDropHandle::new(tokio::spawn(serving)) => {}
+            () = stop => {}
+        }
+        sidecar.draining.cancel();
+        sidecar.tasks.close();
+        tokio::join!(sidecar.host.shutdown(), sidecar.tasks.wait());
+        sidecar.runs.flush().await;
     }
 }
 
-async fn accept(listener: Listener, router: Router, sidecar: Arc<Sidecar>) {
+async fn accept(listener: Listener, accounts: Arc<Accounts>) {
+    let sidecar = accounts.operator();
     let room = Arc::new(Semaphore::new(sidecar.options.max_connections.clamp(1, Semaphore::MAX_PERMITS)));
     while let Ok(place) = room.clone().acquire_owned().await {
         match listener.accept().await {
             Ok(stream) => {
-                let (router, shared) = (router.clone(), sidecar.clone());
+                let (accounts, shared) = (accounts.clone(), sidecar.clone());
                 sidecar.tasks.spawn(async move {
                     shared.metrics.connections.inc();
-                    connection::serve(stream, router, &shared).await;
+                    connection::serve(stream, &accounts, &shared).await;
                     shared.metrics.connections.dec();
                     drop(place);
                 });

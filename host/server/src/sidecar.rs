@@ -1,16 +1,18 @@
 //! What every route shares.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use handler_host::{Error, Host};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::accounts::{Account, Accounts};
 use crate::budget::Budget;
+use crate::e2b::Registry;
 use crate::metrics::Metrics;
-use crate::{Catalog, Token};
+use crate::{Catalog, Runs, Token};
 
 /// The server's own limits and switches.
 #[derive(Debug, Clone)]
@@ -43,38 +45,62 @@ impl Default for Options {
     }
 }
 
-/// The state of a server, which its routes get with `State<Arc<Sidecar>>`.
+/// The server as the holder of one token sees it, which its routes get with `State<Arc<Sidecar>>`. A reload replaces it.
+#[derive(Clone)]
 pub struct Sidecar {
-    /// Runs the calls.
+    /// Runs the calls, as that caller.
     pub host: Host,
     /// Turns request bodies into requests.
     pub catalog: Catalog,
+    pub(crate) token: Token,
+    /// Cancelled once the token is no longer good.
+    pub(crate) revoked: CancellationToken,
+    /// For the bodies of requests that have shown the token, and for the responses to them.
+    pub(crate) admitted_bodies: Arc<Budget>,
+    // All callers share the rest.
     /// Cancelled once the server is told to stop. A response that has no end of its own should end then.
     pub draining: CancellationToken,
-    pub(crate) token: Token,
+    pub(crate) accounts: Weak<Accounts>,
     pub(crate) options: Options,
-    pub(crate) metrics: Metrics,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) runs: Arc<Runs>,
+    pub(crate) sandboxes: Arc<Registry>,
     /// Connections, and calls that outlive their request. The drain waits for them.
     pub(crate) tasks: TaskTracker,
-    /// For the bodies of clients that have shown the token, and for the responses to them.
-    pub(crate) admitted_bodies: Arc<Budget>,
     /// For bodies whose signature is not checked yet. Apart, so that strangers cannot use up the other.
     pub(crate) unverified_bodies: Arc<Budget>,
 }
 
 impl Sidecar {
-    pub(crate) fn new(host: Host, catalog: Catalog, token: Token, options: Options) -> Arc<Self> {
-        Arc::new(Self {
-            host,
-            catalog,
+    /// The operator's first.
+    pub(crate) fn new(operator: &Account, accounts: Weak<Accounts>, options: Options, runs: Arc<Runs>) -> Self {
+        Self {
+            host: operator.tools.host.clone(),
+            catalog: operator.tools.catalog.clone(),
+            token: operator.token.clone(),
+            revoked: CancellationToken::new(),
             draining: CancellationToken::new(),
-            token,
+            accounts,
             admitted_bodies: Budget::new(options.max_total_body.max(options.max_body)),
             unverified_bodies: Budget::new(options.max_body.saturating_mul(2)),
             options,
-            metrics: Metrics::new(),
+            runs,
+            sandboxes: Arc::default(),
+            metrics: Arc::new(Metrics::new()),
             tasks: TaskTracker::new(),
-        })
+        }
+    }
+
+    /// Starts the stored runs that an earlier server left queued.
+    pub(crate) async fn resume_runs(&self) {
+        let accounts = self.accounts.clone();
+        self.runs.resume(move |tenant| accounts.upgrade()?.sidecar(tenant)).await;
+    }
+
+    /// This caller's sidecar after any reload. One whose token was revoked stays as it is, and admits nothing.
+    pub(crate) fn current(self: &Arc<Self>) -> Arc<Self> {
+        let current = self.accounts.upgrade().and_then(|accounts| accounts.sidecar(self.host.tenant()));
+        current.filter(|_| !self.revoked.is_cancelled()).unwrap_or_else(|| self.clone())
     }
 
     /// Counts bytes that a protocol keeps for some `time` after it has sent them. Fails if no room comes free.

@@ -5,9 +5,16 @@ use std::sync::Arc;
 
 use handler_host::{Error, ErrorKind};
 use rustix::rand::{GetRandomFlags, getrandom};
+use sha2::{Digest as _, Sha256};
 use subtle::ConstantTimeEq;
 
-/// The server's token. `Debug` does not show it.
+pub(crate) type Digest = [u8; 32];
+
+pub(crate) fn digest(token: &[u8]) -> Digest {
+    Sha256::digest(token).into()
+}
+
+/// The operator's token, or a tenant's. `Debug` does not show it.
 #[derive(Clone)]
 pub struct Token(Arc<str>);
 
@@ -28,7 +35,8 @@ impl Token {
         set.map(|text| Self::new(&text.to_string_lossy())).transpose()
     }
 
-    pub(crate) fn generate() -> Result<Self, Error> {
+    /// A new random token.
+    pub fn generate() -> Result<Self, Error> {
         let mut bytes = [0u8; 32];
         // The kernel never cuts a request this small short.
         rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
@@ -39,6 +47,10 @@ impl Token {
     /// The token itself.
     pub fn expose(&self) -> &str {
         &self.0
+    }
+
+    pub(crate) fn digest(&self) -> Digest {
+        digest(self.0.as_bytes())
     }
 
     /// Compares in a time that does not depend on where the two differ.

@@ -26,6 +26,8 @@ pub struct GuestCall {
     pub working_dir: Option<String>,
     /// What a plugin's remaining time counts down to. Stopping the guest is up to the caller.
     pub deadline: Instant,
+    /// The limit on the guest's processor time, without that of host functions.
+    pub cpu_time: Option<Duration>,
     /// The limit on the guest's memories and tables together.
     pub memory_bytes: u64,
     /// The limit on the result, and on a host function's argument.
@@ -80,6 +82,8 @@ pub enum Ending {
     },
     /// The guest asked for more memory than its limit.
     MemoryLimit,
+    /// The guest took more processor time than its limit.
+    CpuLimit,
     /// Something that the guest sent is past [`Call::max_output`].
     OutputLimit {
         /// What it is, in words.

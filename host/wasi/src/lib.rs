@@ -4,6 +4,7 @@
 
 mod cache;
 mod call;
+mod cpu;
 mod engine;
 mod interrupt;
 mod javascript;

@@ -12,7 +12,7 @@ use crate::javascript::JavaScript;
 use crate::plugin::Plugin;
 use crate::python::Python;
 use crate::state::Remains;
-use crate::{Ending, GuestCall, Report, engine, schedule};
+use crate::{Ending, GuestCall, Report, cpu, engine, schedule};
 
 const LARGE_COPY: usize = 1 << 20;
 
@@ -68,12 +68,11 @@ impl Program {
         }
         let slot = engine::pool_slot();
         let pooled = if slot.is_some() { self.pooled().await } else { None };
-        let ran = match pooled.unwrap_or(&self.on_demand) {
-            Linked::Python(python) => python.run(call, remains).await,
-            Linked::JavaScript(javascript) => javascript.run(call, remains).await,
-            Linked::Plugin(plugin) => plugin.run(call, remains).await,
-        };
-        ran.unwrap_or_else(explain)
+        let linked = pooled.unwrap_or(&self.on_demand);
+        match call.cpu_time {
+            Some(limit) => cpu::limited(Box::pin(linked.run(call, remains.clone())), limit, &remains.host_cpu).await,
+            None => linked.run(call, remains).await,
+        }
     }
 
     async fn pooled(&self) -> Option<&Linked> {
@@ -81,6 +80,17 @@ impl Program {
             schedule::leave_callers_thread().await;
         }
         self.pooled.get_or_init(|| link(engine::pooled()?, self.kind, &self.artifact).ok()).as_ref()
+    }
+}
+
+impl Linked {
+    async fn run(&self, call: GuestCall, remains: Arc<Remains>) -> Ending {
+        let ran = match self {
+            Self::Python(python) => python.run(call, remains).await,
+            Self::JavaScript(javascript) => javascript.run(call, remains).await,
+            Self::Plugin(plugin) => plugin.run(call, remains).await,
+        };
+        ran.unwrap_or_else(explain)
     }
 }
 

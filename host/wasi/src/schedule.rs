@@ -81,6 +81,6 @@ pub(crate) async fn leave_callers_thread() {
     .await;
 }
 
-fn thread_cpu() -> Duration {
+pub(crate) fn thread_cpu() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }

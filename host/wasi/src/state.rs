@@ -19,6 +19,8 @@ const MAX_RESOURCES: usize = 512;
 #[derive(Default)]
 pub(crate) struct Remains {
     pub(crate) memory: AtomicU64,
+    /// What the host's own work has taken on the guest's threads.
+    pub(crate) host_cpu: crate::cpu::Clock,
     pub(crate) command_output: Mutex<Option<Vec<u8>>>,
 }
 
@@ -59,6 +61,7 @@ impl State {
             nan_null: false,
             working_dir: None,
             deadline: Instant::now(),
+            cpu_time: None,
             memory_bytes: 1 << 30,
             max_output: 0,
             embedder: log,
@@ -98,7 +101,8 @@ impl State {
 
     pub(crate) async fn answer(&mut self, frame: &[u8]) -> Result<String, Ending> {
         self.check_length("the argument of a host function", frame)?;
-        Ok(self.call.embedder.answer(frame).await)
+        let answer = self.call.embedder.answer(frame);
+        Ok(if self.call.cpu_time.is_some() { self.remains.host_cpu.time(answer).await } else { answer.await })
     }
 
     pub(crate) fn result(&self, json: Vec<u8>) -> Ending {

@@ -2,6 +2,7 @@
 "use strict";
 
 const { Handler } = require("../../node/call.js");
+const { useTypeScript } = require("../../node/typescript.js");
 const { parsePlainly } = require("../../node/values.js");
 const { installGlobals } = require("./builtins.js");
 const { codec } = require("./encoding.js");
@@ -143,9 +144,10 @@ const operations = {
     const settings = JSON.parse(run);
     setWorkingDir(workingDir || "/");
     Object.assign(process.env, settings.env);
+    if (settings.typescript || settings.project) useTypeScript(platform.callHost);
     const handler = new WasiHandler(source, settings.filename, createEngine(settings), platform);
     if (settings.script) runScript(handler, settings);
-    else (settings.style === "plain" ? runToExit : runCall)(handler, input, settings);
+    else (settings.style === "plain" && !settings.describe ? runToExit : runCall)(handler, input, settings);
   },
   turn: () => turn(watcher),
   uncaught: watcher.uncaught,
@@ -157,7 +159,9 @@ const operations = {
 };
 
 installGlobals();
-require("../../node/errors.js"); // into the snapshot
+// Into the snapshot.
+require("../../node/errors.js");
+require("../../node/typed.js");
 Object.defineProperty(globals, "__handlerDispatch", {
   value: (/** @type {string} */ operation, /** @type {unknown[]} */ ...values) => operations[operation](...values),
 });

@@ -1,6 +1,7 @@
 // Compiles and links CommonJS and ES modules: the `Engine` of the shared code, and QuickJS's module loader.
 "use strict";
 
+const { defaultImport, isTypeScript, transpile } = require("../../node/typescript.js");
 const { builtinName, modules } = require("./builtins.js");
 const { OWN_FILE, coded, natives } = require("./host.js");
 const { path } = require("./path.js");
@@ -58,7 +59,7 @@ function loadFile(file) {
   if (file in cache) return cache[file];
   if (file.endsWith(".node")) throw unsupported(`The native module ${file}`);
   const module = createModule(file);
-  const code = withoutHashbang(readSource(file));
+  const code = isTypeScript(file) ? transpile(readSource(file), file, true) : withoutHashbang(readSource(file));
   const body = file.endsWith(".json")
     ? () => Object.assign(module, { exports: JSON.parse(code) })
     : compileIfCommonJs(file, code);
@@ -120,14 +121,19 @@ function load(name) {
   if (name === NOTHING) return "export {};";
   if (name === entry.filename && entry.moduleSource !== undefined)
     return withImportMeta(entry.moduleSource, entry.location);
+  if (isTypeScript(name) && !name.endsWith(".cts")) {
+    const code = transpile(readSource(name), name, false);
+    if (name.endsWith(".mts") || !compileIfCommonJs(name, code)) return withImportMeta(code, name);
+  }
   if (!name.startsWith(BUILTIN) && !loadFile(name)) return withImportMeta(withoutHashbang(readSource(name)), name);
   const value = exportsOf(name) ?? {};
   const all = name.startsWith(BUILTIN)
     ? Object.getOwnPropertyNames(value)
-    : Object.keys(name.endsWith(".json") ? {} : value);
+    : Object.keys(name.endsWith(".json") && (!isTypeScript(entry.filename) || Array.isArray(value)) ? {} : value);
   const keys = all.filter((key) => key !== "default").map((key) => stringify(key));
   const named = keys.map((key, at) => `const m${at} = all[${key}]; export {m${at} as ${key}};`);
-  return `const all = __handlerDispatch("exportsOf", ${stringify(name)}); export default all; ${named.join(" ")}`;
+  const chosen = defaultImport(value, entry.location, readSource) === value ? "all" : "all.default";
+  return `const all = __handlerDispatch("exportsOf", ${stringify(name)}); export default ${chosen}; ${named.join(" ")}`;
 }
 
 /** Throws the module's syntax error, if it has one. @param {string} code @param {string} filename */
@@ -152,6 +158,7 @@ function createEngine({ filename, module_dir: folder, script }) {
   process.argv.push(location);
   return {
     module,
+    require: module.require,
     compileCommonJs(code) {
       const body = compileBody(code, filename);
       return () => runBody(body, module);

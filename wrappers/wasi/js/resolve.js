@@ -1,6 +1,7 @@
 // Finds the file that `require` or `import` names, by Node's rules.
 "use strict";
 
+const { otherSpellings } = require("../../node/typescript.js");
 const { fs } = require("./fs.js");
 const { coded } = require("./host.js");
 const { path } = require("./path.js");
@@ -75,7 +76,14 @@ function findInPackages(specifier, folder, how) {
 /** @param {string} specifier @param {string} folder @param {string} how @returns {string | undefined} */
 function find(specifier, folder, how) {
   if (specifier.startsWith("file:")) return findFile(fileURLToPath(specifier));
-  if (/^(\/|\.\.?(\/|$))/.test(specifier)) return findFile(path.resolve(folder, specifier));
+  if (/^(\/|\.\.?(\/|$))/.test(specifier)) {
+    const named = path.resolve(folder, specifier);
+    // Every look at the disk is slow here, so `x.ts` comes before the unlikely `x.js.js`.
+    const others = otherSpellings(named);
+    return (
+      (others.length === 1 ? [named, ...others].find(isFile) : undefined) ?? findFile(named) ?? others.find(isFile)
+    );
+  }
   if (!specifier.startsWith("#")) return findInPackages(specifier, folder, how);
   const root = ancestors(folder).find((each) => isFile(`${each}/package.json`));
   const target = root && lookUp(manifestOf(root).imports ?? {}, specifier, how);

@@ -11,6 +11,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 from types import ModuleType
 
+from _handler_load import stems_in
+
 # These need a screen, a terminal or another process.
 _LEFT_OUT = frozenset(("antigravity", "curses", "ensurepip", "idlelib", "tkinter", "turtle", "turtledemo", "venv"))
 
@@ -40,7 +42,7 @@ class Library(SourceLoader):
         """Let the user's modules hide those of the same name, as they would had ours not been imported already."""
         for folder in folders:
             try:
-                names = {name.removesuffix(".py") for name in os.listdir(folder)}
+                names = set(stems_in(folder))
             except OSError:
                 continue
             for name in (names & self._paths.keys()) - keep:

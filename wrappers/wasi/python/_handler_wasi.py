@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 
 from _handler_call import Handler, exit_code, flush_files
 from _handler_library import Library
-from _handler_load import MODULE_NAME
+from _handler_load import MODULE_NAME, note_listing
 from _handler_script import run_script
 from _handler_values import dump, parse
 
 # Importing a module during a call means compiling it, which takes longer than the rest of the call.
 _PRELOADED = """
-_handler_arguments _handler_convert _handler_errors
+_handler_arguments _handler_convert _handler_errors _handler_folder _handler_shapes _handler_typed
 _strptime argparse array ast asyncio base64 bisect calendar cmath collections
 concurrent.futures configparser contextlib contextvars copy csv dataclasses datetime decimal difflib email.message
 email.parser email.policy email.utils encodings.ascii encodings.cp1252 encodings.idna encodings.latin_1
@@ -114,6 +114,7 @@ def serve() -> NoReturn:
     source, settings = _exchange("source", b""), parse(_exchange("run", b""))
     folders = (settings["module_dir"], *settings["env"].get("PYTHONPATH", "").split(os.pathsep))
     if any(folders):
+        note_listing(settings)
         _library.give_way_to(filter(None, folders), _always_loaded)
     if settings["script"]:
         status, failure = run_script(source, settings)

@@ -6,13 +6,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use handler_host::{Error, Host, Limits, PackageSet, Policy, Request};
+use handler_host::{Error, Host, Limits, PackageSet, Policy};
 
-use super::help;
+use super::{help, source};
 use crate::flags::{PolicyFlags, SettingsFlags};
 use crate::print;
 use crate::settings::{Settings, flag};
-use crate::signals::Signals;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -44,8 +43,8 @@ enum Action {
     /// Install the packages that handlers declare, without running the handlers
     #[command(help_template = help::LAYOUT, after_help = help::CACHE_ADD)]
     Add {
-        /// The handler files that declare the packages
-        #[arg(value_name = "FILE", required = true)]
+        /// The handlers' files or folders
+        #[arg(value_name = "FILE|DIR", required = true)]
         paths: Vec<PathBuf>,
         #[command(flatten)]
         policy: PolicyFlags,
@@ -74,20 +73,11 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
 fn add(paths: &[PathBuf], flags: &PolicyFlags) -> Result<ExitCode, Error> {
     let settings = Settings::load(flags)?;
     let host = settings.host_builder(settings.policy(Limits::default())?).spares(0).build();
-    let install = async {
+    super::until_signal(&host, async {
         for path in paths {
-            host.install(Request::from_file(path, None)?).await?;
+            host.install(source::read(path, None)?).await?;
         }
         Ok(ExitCode::SUCCESS)
-    };
-    super::block_on(async {
-        let mut signals = Signals::catch()?;
-        let ended = tokio::select! {
-            installed = install => installed,
-            signal = signals.next() => Ok(signal.exit_code()),
-        };
-        host.shutdown().await;
-        ended
     })
 }
 

@@ -26,6 +26,9 @@ The file must define a function named `handler`, which takes a JSON value and re
 and whatever the handler prints goes to stderr. Each call works in a new, empty scratch folder. To let it reach your \
 files or the network, use flags such as `--read` and `--net`.
 
+Given a folder, it runs the `handler.*` file there. The call can read that folder, and gets the packages that its \
+`requirements.txt`, `pyproject.toml` or `package.json` lists.
+
 Examples:
   echo 'def handler(input): return input[\"a\"] + 1' > add.py
   handler run add.py --input '{\"a\": 1}'
@@ -33,6 +36,14 @@ Examples:
   printf '{\"a\": 1}\\n{\"a\": 2}\\n' | handler run add.py --lines
   # Give the source on the command line
   handler run --lang node -e 'const handler = (n) => n * 2' --input 21";
+
+pub(super) const DESCRIBE: &str = "\
+The schemas come from a Python handler's annotations, or from the `inputSchema` and `outputSchema` that a JavaScript or \
+TypeScript handler exports. The handler is loaded in a sandbox, with no network and no secrets, and is not called.
+
+Examples:
+  echo 'def main(city: str, days: int = 3) -> list[float]: ...' > forecast.py
+  handler describe forecast.py --style named";
 
 pub(super) const EXEC: &str = "\
 The script can read and write the current folder, or the one that `--workspace` names. It is saved to an audit record \
@@ -51,8 +62,9 @@ Examples:
   handler check python --json";
 
 pub(super) const SERVE: &str = "\
-The server offers its own API, Dify's sandbox API and AWS Lambda's Invoke API. Callers must send its token. Set the \
-token in `HANDLER_TOKEN`, or let the server generate one and save it in `server.json` in its data folder.
+The server offers its own API, Dify's and E2B's sandbox APIs, and AWS Lambda's Invoke API. Callers must send its \
+token. Set the token in `HANDLER_TOKEN`, or let the server generate one and save it in `server.json` in its data \
+folder.
 
 Examples:
   export HANDLER_TOKEN=$(openssl rand -hex 32)
@@ -60,6 +72,32 @@ Examples:
   # Once it is listening, call a handler
   curl localhost:8194/v1/run -H \"Authorization: Bearer $HANDLER_TOKEN\" \\
     -d '{\"language\": \"python\", \"source\": \"def handler(input): return 42\"}'";
+
+pub(super) const RUNS: &str = "\
+A run that is submitted to `POST /v1/runs` outlives its connection, and the server keeps its outcome. These commands \
+ask the running server, so start `handler serve` first.
+
+Examples:
+  handler runs list
+  handler runs show order-42";
+
+pub(super) const RUNS_LIST: &str = "\
+The list has the submitted runs, and the other calls too if the `serve.record_calls` setting is on.
+
+Examples:
+  handler runs list --state done --since 2h
+  handler runs list --label flow=billing --json";
+
+pub(super) const RUNS_SHOW: &str = "\
+The run's logs and its error go to stderr. The exit code is the one that `handler run` would have given, or 124 if the \
+run is not done yet.
+
+Examples:
+  handler runs show order-42 --wait 30s";
+
+pub(super) const RUNS_CANCEL: &str = "\
+Examples:
+  handler runs cancel order-43";
 
 pub(super) const SESSION: &str = "\
 A session is a shell that keeps its folder, variables and background jobs between commands. Sessions live in the \
@@ -77,6 +115,19 @@ the code is still running or waiting for input, and with 3 if the session is bus
 Examples:
   handler session exec build 'mkdir -p out && cd out && pwd'
   handler session exec build --lang python 'import os; os.getcwd()'";
+
+pub(super) const SESSION_CELL: &str = "\
+The session is started if it does not exist. The cell's output is printed as it comes, and then the value of its last \
+expression. Ctrl-C interrupts the cell and keeps the variables. If another cell is running, this one waits for its turn, \
+but with `--wait` it is refused.
+
+This command exits with 1 if the cell fails, and with 3 if it is refused as busy or the session has ended. It exits with \
+124 if the cell passes its time limit, or is still running when `--wait` ends.
+
+Examples:
+  handler session cell notes 'prices = [3, 4, 5]'
+  handler session cell notes 'sum(prices) / len(prices)'
+  handler session cell notes --lang node 'await Promise.resolve(6 * 7)'";
 
 pub(super) const SESSION_INPUT: &str = "\
 Use this to answer a command that is waiting for input, or to interrupt one. To see what the command prints next, use \

@@ -2,16 +2,17 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use handler_host::session::Sessions;
-use handler_host::workspace::{AuditLog, ScriptLanguage};
+use handler_host::workspace::ScriptLanguage;
 use handler_host::{Error, ErrorKind, Host, Limits, Policy};
 use handler_server::{Address, Catalog, McpAccess, Tools};
 use tracing::level_filters::LevelFilter;
 
 use super::exec::packages;
-use super::session::settings::sessions_builder;
+use super::serve::flags::CatalogFlags;
+use super::session::settings::{own_sessions, sessions_builder};
 use crate::exit::invalid;
 use crate::flags::PolicyFlags;
 use crate::print;
@@ -23,7 +24,7 @@ section! {
         /// The most characters that a tool's result shows. The agent can read the rest with `read_output`. Default:
         /// 30000.
         max_text: Option<usize>,
-        /// How long the `code_execution` tool may wait for a command. Default: 45s.
+        /// How long the `code_execution` tool may wait for a command, and `run_cell` for a cell. Default: 45s.
         max_wait: Option<Duration>,
         /// The SSH targets, from the `[ssh.NAME]` tables, on which the agent may start sessions. Nothing confines a
         /// session there. Default: none.
@@ -37,28 +38,23 @@ section! {
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Offer each handler file in this folder as a tool
-    #[arg(long, value_name = "DIR")]
-    handlers: Option<PathBuf>,
+    #[command(flatten)]
+    catalog: CatalogFlags,
     /// Keep audit records, session transcripts and the list of artifacts in this folder [default:
     /// $XDG_DATA_HOME/handler]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
-    /// Install a package for every script and handler. It comes from PyPI, or from npm if you write it as npm:lodash
+    /// Install a package for every script, handler and cell. It comes from PyPI, or from npm if you write it as npm:lodash
     /// (repeatable)
     #[arg(long = "with", value_name = "PACKAGE")]
     packages: Vec<String>,
-    /// Let the agent ask for more packages, in a tool's arguments or in its source code
-    #[arg(long)]
-    allow_install: bool,
     #[command(flatten)]
     policy: PolicyFlags,
 }
 
 pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
     let mut settings = Settings::load(&args.policy)?;
-    settings.sections.serve.handlers = args.handlers.or(settings.sections.serve.handlers.take());
-    section::Setting::overlay(&mut settings.sections.grantable.install, args.allow_install.then_some(true));
+    args.catalog.apply(&mut settings);
     packages::add_to_base(&mut settings, &args.packages, ScriptLanguage::Python);
     // Such as that an audit record could not be completed.
     let _logs = super::serve::logging::start(Some(LevelFilter::WARN))?;
@@ -77,13 +73,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
                 _ => {}
             }
         });
-        // Every client has a session 0, and they cannot share a transcript.
-        let own = format!("mcp-sessions/{}-{}", UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), std::process::id());
-        let transcripts = host.places().data.as_ref().map(|data| data.join(own));
-        // A client that starts this command again must not find its remote session replaced by a local one.
-        let remote = AuditLog::new(&host, host.policy()).folder().map(|records| records.join("remote-sessions"));
-        let sessions =
-            sessions_builder(&settings, host.clone())?.transcripts(transcripts).shared_records(remote).build();
+        let sessions = own_sessions(sessions_builder(&settings, host.clone())?, &host, "mcp-sessions").build();
         let mut code = ExitCode::SUCCESS;
         let stop = async { code = signals.next().await.exit_code() };
         tools(&settings, &host, catalog, sessions)?.serve_stdio(stop).await?;
@@ -111,14 +101,27 @@ fn workspace(policy: &Policy) -> Result<PathBuf, Error> {
 pub(super) fn tools(settings: &Settings, host: &Host, catalog: Catalog, sessions: Sessions) -> Result<Tools, Error> {
     let (own, mut policy) = (&settings.sections.mcp, host.policy().clone());
     policy.limits = settings.policy(Limits::for_builds())?.limits;
-    let tools = Tools::new(host.clone(), catalog, sessions, policy).with_note_on_packages(packages::describe(settings));
     let ssh_targets = own.ssh_targets.clone().unwrap_or_default();
     if let Some(name) = ssh_targets.iter().find(|name| !settings.sections.ssh.contains_key(*name)) {
         return Err(invalid(format!("mcp.ssh_targets names {name:?}, but the settings have no [ssh.{name}]")));
     }
-    let tools = tools.with_ssh_targets(ssh_targets);
+    Ok(local_tools(settings, host, catalog, sessions, policy).with_ssh_targets(ssh_targets))
+}
+
+/// The tools with no SSH target, whose scripts get this policy.
+pub(super) fn local_tools(
+    settings: &Settings,
+    host: &Host,
+    catalog: Catalog,
+    sessions: Sessions,
+    policy: Policy,
+) -> Tools {
+    let (own, note) = (&settings.sections.mcp, packages::describe(settings, catalog.ceiling()));
+    let on_cells = packages::describe_for_cells(settings, catalog.ceiling());
+    let tools =
+        Tools::new(host.clone(), catalog, sessions, policy).with_note_on_packages(note).with_note_on_cells(on_cells);
     let tools = own.max_text.into_iter().fold(tools, Tools::with_max_text);
-    Ok(own.max_wait.into_iter().fold(tools, Tools::with_max_wait))
+    own.max_wait.into_iter().fold(tools, Tools::with_max_wait)
 }
 
 pub(super) fn access(settings: &Settings, listening: &Address) -> McpAccess {

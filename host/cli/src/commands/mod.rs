@@ -3,22 +3,26 @@
 pub(crate) mod agent;
 mod cache;
 mod check;
+mod describe;
 pub(crate) mod exec;
 mod help;
 pub(crate) mod mcp;
 mod reference;
 mod run;
+mod runs;
 pub(crate) mod serve;
 pub(crate) mod session;
+mod source;
 mod warm;
 pub(crate) mod worker;
 mod wrapper;
 
 use std::process::ExitCode;
 
-use handler_host::Error;
+use handler_host::{Error, Host};
 
 use crate::runtime::block_on;
+use crate::signals::Signals;
 
 #[derive(clap::Subcommand)]
 // Only the chosen command's flags are built, which every one-off call would pay for.
@@ -29,6 +33,9 @@ pub(crate) enum Command {
     /// Run a handler in a sandbox and print its result
     #[command(help_template = help::LAYOUT, after_help = help::RUN)]
     Run(run::Args),
+    /// Print a handler's description, and the JSON Schemas of its input and its result
+    #[command(help_template = help::LAYOUT, after_help = help::DESCRIBE)]
+    Describe(describe::Args),
     /// Run a shell, Python or Node script in a sandbox
     #[command(help_template = help::LAYOUT, after_help = help::EXEC)]
     Exec(exec::Args),
@@ -38,6 +45,9 @@ pub(crate) enum Command {
     /// Start a server that runs handlers over HTTP
     #[command(help_template = help::LAYOUT, after_help = help::SERVE)]
     Serve(serve::Args),
+    /// List, show or cancel the runs that were submitted to the server
+    #[command(help_template = help::LAYOUT, after_help = help::RUNS)]
+    Runs(runs::Args),
     /// Run commands in a shell that keeps its state between them
     #[command(help_template = help::LAYOUT, after_help = help::SESSION)]
     Session(session::Args),
@@ -81,8 +91,10 @@ impl Command {
     pub(crate) fn main(self) -> Result<ExitCode, Error> {
         match self {
             Self::Run(args) => run::main(args),
+            Self::Describe(args) => describe::main(args),
             Self::Check(args) => check::main(args),
             Self::Serve(args) => serve::main(args),
+            Self::Runs(args) => runs::main(args),
             Self::Session(args) => session::main(args),
             Self::Worker(args) => worker::main(args),
             Self::Exec(args) => exec::main(args),
@@ -100,4 +112,17 @@ impl Command {
             Self::DocTables(args) => reference::tables(args),
         }
     }
+}
+
+/// Does the work unless a signal comes first, and then shuts the host down.
+fn until_signal(host: &Host, work: impl Future<Output = Result<ExitCode, Error>>) -> Result<ExitCode, Error> {
+    block_on(async {
+        let mut signals = Signals::catch()?;
+        let ended = tokio::select! {
+            done = work => done,
+            signal = signals.next() => Ok(signal.exit_code()),
+        };
+        host.shutdown().await;
+        ended
+    })
 }

@@ -67,6 +67,15 @@ pub(super) fn read(path: &Path, trusted: bool, profile: Option<&str>) -> Result<
     Ok(document)
 }
 
+/// Where a file sets the value under these keys, as the start of a message.
+pub(super) fn place_of(path: &Path, keys: &[&str]) -> Option<String> {
+    let text = handler_host::decode_text(contents(path, false).ok()?).ok()?;
+    let (top, (last, outer)) = (DeTable::parse(&text).ok()?, keys.split_last()?);
+    let table = outer.iter().try_fold(top.get_ref(), |table, key| table.get(*key)?.get_ref().as_table())?;
+    let line = text[..table.get(*last)?.span().start].split('\n').count();
+    Some(format!("{}, line {line}: ", path.display()))
+}
+
 fn contents(path: &Path, trusted: bool) -> io::Result<Vec<u8>> {
     // Opening a FIFO would wait for ever. One that the user named is wanted, as in `--config <(…)`.
     if !trusted && !path.metadata()?.is_file() {

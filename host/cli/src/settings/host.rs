@@ -4,9 +4,9 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use handler_host::{HostBuilder, Language};
+use handler_host::{HostBuilder, Language, NetGrant, Proxy};
 
-use super::{Program, section};
+use super::{Program, Size, section};
 
 section! {
     struct HostSettings {
@@ -18,7 +18,7 @@ section! {
         /// The Node interpreter to use. Default: `node` on `PATH`, or else `nodejs`.
         node: Option<Program>,
         /// How many calls may run at once. Default: four for each core, and at least 16. `run --lines` has its own
-        /// default, which `--jobs` describes.
+        /// default, which `--jobs` describes, and a private host's is 256.
         concurrency: Option<NonZeroUsize>,
         /// How many calls may wait for their turn. When the queue is full, a new call fails as `overloaded`. Default:
         /// 1024.
@@ -44,6 +44,20 @@ section! {
         node_packages: Option<Vec<String>>,
         /// How long installing one set of packages may take. Default: 10m.
         install_timeout: Option<Duration>,
+        /// The hosts that the builds of packages may connect to, written as for `net`. Default: none.
+        build_net: Option<Vec<NetGrant>>,
+        /// The HTTP proxy through which granted connections are made, as `http://USER:PASSWORD@HOST:PORT`. The
+        /// credentials are optional. Default: none, whatever `HTTPS_PROXY` says.
+        proxy: Option<Proxy>,
+        /// The hosts that are reached without the proxy, written as for `net`. They still need a grant. Default: only
+        /// this machine's loopback.
+        no_proxy: Option<Vec<NetGrant>>,
+        /// Whether every granted name goes to the proxy with no look-up on this machine, even under `public`. Set it
+        /// only if the proxy itself refuses private addresses. Default: false.
+        proxy_resolves: Option<bool>,
+        /// How large the cached sets of packages may be together. After an install, the least recently used sets are
+        /// removed until the rest fit, but none that is in use. Default: no limit.
+        max_cache: Option<Size>,
         /// The folder where WASI engines, packages and details of interpreters are cached. Default:
         /// `$XDG_CACHE_HOME/handler`.
         cache_dir: Option<PathBuf>,
@@ -82,6 +96,11 @@ impl HostSettings {
         let builder = settings.fork_node.into_iter().fold(builder, HostBuilder::fork_node);
         let builder = settings.idle_timeout.into_iter().fold(builder, HostBuilder::idle_timeout);
         let builder = settings.landlock_abi.into_iter().fold(builder, HostBuilder::max_landlock_abi);
+        let builder = settings.build_net.into_iter().flatten().fold(builder, HostBuilder::allow_build_net);
+        let builder = settings.proxy.into_iter().fold(builder, HostBuilder::proxy);
+        let builder = settings.no_proxy.into_iter().flatten().fold(builder, HostBuilder::no_proxy);
+        let builder = settings.proxy_resolves.into_iter().fold(builder, HostBuilder::proxy_resolves);
+        let builder = settings.max_cache.into_iter().fold(builder, |builder, Size(bytes)| builder.max_cache(bytes));
         let mut builder = settings.install_timeout.into_iter().fold(builder, HostBuilder::install_timeout);
         for LanguageSettings { language, packages, .. } in self.clone().by_language() {
             for package in packages.take().unwrap_or_default() {

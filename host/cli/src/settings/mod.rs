@@ -15,7 +15,7 @@ pub(crate) use self::host::HostSettings;
 pub(crate) use self::policy::PolicySettings;
 pub(crate) use self::section::section;
 use self::section::{Section, Setting};
-pub(crate) use self::sections::Sections;
+pub(crate) use self::sections::{Grantable, Sections};
 pub(crate) use self::value::{Pause, Program, Size, Value, Variable, flag};
 use crate::exit::invalid;
 use crate::flags::PolicyFlags;
@@ -26,6 +26,7 @@ pub(crate) type Profile = (PolicySettings, HostSettings);
 pub(crate) type Document = (Profile, Sections);
 
 /// One source of a policy.
+#[derive(Clone)]
 struct Layer {
     policy: PolicySettings,
     /// The project's file that it came from, if it can only tighten.
@@ -33,7 +34,7 @@ struct Layer {
 }
 
 /// The settings of one run of the command, from every source.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Settings {
     /// The tables of the trusted files and their variables. A command lays its own flags over its table.
     pub(crate) sections: Sections,
@@ -42,6 +43,8 @@ pub(crate) struct Settings {
     layers: Vec<Layer>,
     refusal: Option<String>,
     config: Option<PathBuf>,
+    /// The trusted files that were read, lowest first.
+    files: Vec<PathBuf>,
 }
 
 impl Settings {
@@ -70,10 +73,11 @@ impl Settings {
             let (top, sections) = file::read(&path, trusted, profile.as_deref())?;
             settings.push(top, &path.to_string_lossy(), (!trusted).then(|| path.clone()));
             if let Some(found) = profile.as_ref().and_then(|name| sections.profiles.get(name)) {
-                chosen.push((found.clone(), path, trusted));
+                chosen.push((found.clone(), path.clone(), trusted));
             }
             if trusted {
                 settings.sections.overlay(sections);
+                settings.files.push(path);
             }
         }
         if let Some(name) = profile.filter(|_| chosen.is_empty()) {
@@ -118,6 +122,11 @@ impl Settings {
             let message = format!("execution is turned off: allow_exec is false in the profile {name:?}");
             return Err(Error::new(handler_host::ErrorKind::Denied, message));
         }
+        // Its calls would otherwise connect directly, or through another proxy, with no word of that.
+        if host.proxy.is_some() && host.proxy != self.host.proxy {
+            let message = format!("the profile {name:?} sets proxy, which applies only to a whole server");
+            return Err(invalid(message).with_hint("move it to the top of the file"));
+        }
         profile.apply(&mut policy).map(|()| policy)
     }
 
@@ -137,6 +146,8 @@ impl Settings {
         // Audit records and a server's token stay hidden from every command's calls, not just from their own.
         let private = [&self.config, &self.sections.exec.data, &self.sections.serve.data];
         let builder = private.into_iter().flatten().fold(builder, HostBuilder::private_path);
+        // Handlers that are folders can then share warm processes.
+        let builder = self.sections.serve.handlers.iter().fold(builder, HostBuilder::grantable_root);
         self.host.apply(self.refusal.iter().fold(builder, HostBuilder::refuse_execution))
     }
 
@@ -153,6 +164,13 @@ impl Settings {
         self.config.as_deref()
     }
 
+    /// Puts the file and line of a setting before an error about it, if a file has that setting.
+    pub(crate) fn locate(&self, keys: &[&str], mut error: Error) -> Error {
+        let place = self.files.iter().rev().find_map(|path| file::place_of(path, keys));
+        error.message = format!("{}{}: {}", place.unwrap_or_default(), keys.join("."), error.message);
+        error
+    }
+
     /// Fails if the settings refuse all execution, as the host would later.
     pub(crate) fn check_execution(&self) -> Result<(), Error> {
         self.refusal.as_ref().map_or(Ok(()), |reason| Err(Error::new(handler_host::ErrorKind::Denied, reason)))
@@ -160,11 +178,18 @@ impl Settings {
 
     /// How far a request may go beyond the policy.
     pub(crate) fn ceiling(&self) -> Ceiling {
-        let (mut ceiling, set) = (Ceiling::default(), self.sections.grantable.clone());
+        self.ceiling_of(self.sections.grantable.clone())
+    }
+
+    /// As [`Self::ceiling`], with another table in place of `[grantable]`.
+    pub(crate) fn ceiling_of(&self, set: Grantable) -> Ceiling {
+        let mut ceiling = Ceiling::default();
         ceiling.grantable.read = set.read.unwrap_or_default();
         ceiling.grantable.write = set.write.unwrap_or_default();
         ceiling.grantable.net = set.net.unwrap_or_default();
-        ceiling.allow_install = set.install.unwrap_or(false);
+        ceiling.allow_install = set.install.unwrap_or(set.packages.is_some());
+        ceiling.packages = set.packages;
+        ceiling.allow_build = set.build.unwrap_or(false);
         ceiling.max_timeout = set.max_timeout.unwrap_or(ceiling.max_timeout);
         ceiling.max_grace = set.max_grace.map_or(ceiling.max_grace, |Pause(time)| time);
         ceiling.max_memory = set.max_memory.map(|Size(bytes)| bytes);

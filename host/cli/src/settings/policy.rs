@@ -18,6 +18,14 @@ section! {
         /// How a handler is called, unless its request or its source says: `handler`, `plain`, `lambda` or `named`.
         /// Default: `handler`, or `lambda` for a source that has only `lambda_handler`.
         style: Option<Style>,
+        /// The function to call, unless the request or the handler's own files name one. Default: the style's.
+        entry: Option<String>,
+        /// Whether to check each input against its handler's schema and build its annotated type, unless the request or
+        /// the handler's own files say. Default: false.
+        typed: Option<bool>,
+        /// Whether packages that have no wheel, or have an install script, are built. Their code runs in a sandbox of
+        /// its own. Default: false.
+        build: Option<bool>,
         /// How a process is sandboxed: `auto` (with every layer that the machine offers), `landlock`, `namespaces` or
         /// `off`. Default: `auto`.
         sandbox: Option<SandboxMode>,
@@ -27,7 +35,7 @@ section! {
         require: Option<Vec<Protection>>,
         /// The folder that the code runs in. The code may read and write there.
         workspace: Option<PathBuf>,
-        /// Whether to pass your environment variables on to a call, except those that start with `HANDLER_`.
+        /// Whether to pass your environment variables on to a call, except `HANDLER_*` and `OTEL_*_HEADERS`.
         /// Default: false.
         inherit_env: Option<bool>,
         /// Files and folders that a call may read.
@@ -46,6 +54,9 @@ section! {
         keep: Option<bool>,
         /// How long a call or script may run. Default: 60s.
         timeout: Option<Duration>,
+        /// How much processor time the threads and child processes of a call or script may use together. Waiting uses
+        /// none. A request can lower it with `cpu_ms`. Default: no limit.
+        cpu_time: Option<Duration>,
         /// How long a call or script that is cancelled or times out has between SIGTERM and the kill. Default: 0, which
         /// kills it at once.
         grace: Option<Pause>,
@@ -63,7 +74,7 @@ section! {
         /// How deeply arrays and objects may be nested in the input and the result. A Python or JavaScript result can
         /// never be deeper than 256. Default: 256.
         max_depth: Option<NonZeroU32>,
-        /// The size limit of Python or JavaScript source code, and of a script. Default: 4MiB.
+        /// The size limit of a source, of each module that a request sends, and of a script. Default: 4MiB.
         max_source: Option<Size>,
         /// The size limit of a WebAssembly plugin. Default: 64MiB.
         max_plugin: Option<Size>,
@@ -75,7 +86,8 @@ section! {
 impl PolicySettings {
     /// The keys that [`Self::tighten`] heeds.
     pub(super) fn can_tighten(key: &str) -> bool {
-        matches!(key, "timeout" | "grace" | "memory" | "require") || key.starts_with("max_")
+        matches!(key, "timeout" | "cpu_time" | "grace" | "memory" | "require")
+            || (key.starts_with("max_") && key != "max_cache")
     }
 
     /// Lays these settings over a policy. A list of grants adds to it, but an empty one clears it.
@@ -88,6 +100,9 @@ impl PolicySettings {
         }
         policy.runtime = self.runtime.unwrap_or(policy.runtime);
         policy.style = self.style.or(policy.style);
+        policy.entry = self.entry.clone().or(policy.entry.take());
+        policy.typed = self.typed.unwrap_or(policy.typed);
+        policy.build = self.build.unwrap_or(policy.build);
         policy.sandbox = self.sandbox.unwrap_or(policy.sandbox);
         policy.require = self.require.clone().or(policy.require.take());
         policy.workspace = self.workspace.clone().or(policy.workspace.take());
@@ -122,6 +137,12 @@ impl PolicySettings {
                     policy.limits.$limit = value;
                 }
             )+};
+        }
+        // No limit is the highest, where an `Option` has it as the lowest.
+        if let Some(time) = self.cpu_time
+            && allow("cpu_time", policy.limits.cpu_time.is_some_and(|now| time > now))
+        {
+            policy.limits.cpu_time = Some(time);
         }
         let bytes = |Size(bytes)| bytes;
         set! {

@@ -44,6 +44,8 @@ pub(crate) trait Setting: Default {
     fn overlay(&mut self, higher: Self);
 
     fn describe(name: &str, meaning: &str, rows: &mut Vec<Row>);
+
+    fn is_same(&self, other: &Self) -> bool;
 }
 
 /// A table with fixed keys. [`section!`] implements it, and a pair of sections shares one table.
@@ -58,6 +60,9 @@ pub(crate) trait Section: Default {
     fn overlay_keys(&mut self, higher: Self);
 
     fn describe_keys(prefix: &str, rows: &mut Vec<Row>);
+
+    /// The keys whose values differ.
+    fn changed_keys(&self, other: &Self) -> Vec<&'static str>;
 
     fn read_table(&mut self, table: &DeTable, folder: &Path) -> Result<(), Problem> {
         table.iter().try_for_each(|(key, value)| {
@@ -84,7 +89,11 @@ fn table<'a>(value: &'a Toml) -> Result<&'a DeTable<'a>, Problem> {
     found.as_table().ok_or_else(|| Problem::at(value, format!("expected a table, not this {}", found.type_str())))
 }
 
-impl<T: Value> Setting for Option<T> {
+impl<T: Value + PartialEq> Setting for Option<T> {
+    fn is_same(&self, other: &Self) -> bool {
+        self == other
+    }
+
     fn read(&mut self, value: &Toml, folder: &Path) -> Result<(), Problem> {
         T::from_toml(value, folder).map(|value| *self = Some(value))
     }
@@ -105,6 +114,10 @@ impl<T: Value> Setting for Option<T> {
 }
 
 impl<S: Section> Setting for BTreeMap<String, S> {
+    fn is_same(&self, other: &Self) -> bool {
+        self.keys().eq(other.keys()) && self.values().zip(other.values()).all(|(one, other)| one.is_same(other))
+    }
+
     fn read(&mut self, value: &Toml, folder: &Path) -> Result<(), Problem> {
         let mut entries = table(value)?.iter();
         entries.try_for_each(|(name, value)| self.entry(name.get_ref().to_string()).or_default().read(value, folder))
@@ -125,6 +138,10 @@ impl<S: Section> Setting for BTreeMap<String, S> {
 }
 
 impl<S: Section> Setting for S {
+    fn is_same(&self, other: &Self) -> bool {
+        self.changed_keys(other).is_empty()
+    }
+
     fn read(&mut self, value: &Toml, folder: &Path) -> Result<(), Problem> {
         self.read_table(table(value)?, folder)
     }
@@ -146,6 +163,10 @@ impl<S: Section> Setting for S {
 impl<A: Section, B: Section> Section for (A, B) {
     fn keys() -> Vec<&'static str> {
         [A::keys(), B::keys()].concat()
+    }
+
+    fn changed_keys(&self, other: &Self) -> Vec<&'static str> {
+        [self.0.changed_keys(&other.0), self.1.changed_keys(&other.1)].concat()
     }
 
     fn read_key(&mut self, key: &str, value: &Toml, folder: &Path) -> Option<Result<(), Problem>> {
@@ -180,6 +201,10 @@ macro_rules! section {
             impl Section for $name {
                 fn keys() -> Vec<&'static str> {
                     vec![$(stringify!($key)),+]
+                }
+
+                fn changed_keys(&self, other: &Self) -> Vec<&'static str> {
+                    [$((!self.$key.is_same(&other.$key)).then_some(stringify!($key))),+].into_iter().flatten().collect()
                 }
 
                 fn read_key(&mut self, key: &str, value: &Toml, folder: &std::path::Path) -> Option<Result<(), Problem>> {

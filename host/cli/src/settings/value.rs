@@ -4,7 +4,7 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use handler_host::{Error, NetGrant, Protection, Runtime, SandboxMode, Style};
+use handler_host::{Error, NetGrant, Protection, Proxy, Runtime, SandboxMode, Style};
 use toml::de::DeValue;
 
 use super::section::{Problem, Toml};
@@ -78,6 +78,7 @@ parsed_values! {
     Style: "name", library_error;
     Protection: "name", library_error;
     NetGrant: "host", library_error;
+    Proxy: "URL", library_error;
 }
 
 impl Value for String {
@@ -185,7 +186,7 @@ impl Value for Program {
 }
 
 /// `NAME=VALUE`, or a `NAME` whose value is this process's.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Variable {
     pub(super) name: String,
     pub(super) value: Option<String>,

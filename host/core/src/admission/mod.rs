@@ -1,14 +1,18 @@
-//! The one way in, for calls, scripts and sessions: it applies the caller's ceiling, bounds how many run and wait, and
-//! knows each by its id.
+//! The one way in, for calls, scripts, cells and sessions: it applies the caller's ceiling, bounds how many run and wait, takes
+//! tenants in turn, and knows each piece of work by its tenant and id.
 
-use std::collections::HashMap;
+mod register;
+mod tenant;
+
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use serde::Serialize;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
+use self::register::{Entry, Owner, Register, Waiter};
+pub use self::tenant::Tenant;
 use crate::settings::Settings;
 use crate::{Ceiling, Error, Language, Runtime, lock};
 
@@ -22,11 +26,14 @@ pub enum WorkKind {
     Call,
     /// A script in a workspace.
     Script,
+    /// A cell in a session or a sandbox.
+    Cell,
 }
 
 /// A call or a script that asks for a slot.
 pub(crate) struct Work<'a> {
     pub(crate) kind: WorkKind,
+    pub(crate) tenant: Option<&'a Tenant>,
     pub(crate) id: &'a str,
     pub(crate) handler: Option<&'a str>,
     pub(crate) language: Language,
@@ -43,7 +50,10 @@ pub(crate) struct Work<'a> {
 pub struct RunningCall {
     /// The call's id.
     pub id: String,
-    /// Whether it is a call or a script.
+    /// Its tenant, if it has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<String>,
+    /// Whether it is a call, a script or a cell.
     pub kind: WorkKind,
     /// The handler's name, if it has one.
     pub handler: Option<String>,
@@ -77,21 +87,8 @@ pub struct Load {
     pub reusable_processes: usize,
 }
 
-struct Entry {
-    call: RunningCall,
-    admitted: Instant,
-    cancel: CancellationToken,
-}
-
-#[derive(Default)]
-struct Register {
-    calls: HashMap<String, Entry>,
-    closed: bool,
-}
-
 pub(crate) struct Admission {
     register: Mutex<Register>,
-    slots: Arc<Semaphore>,
     concurrency: usize,
     settings: Arc<Settings>,
     emptied: Notify,
@@ -100,30 +97,76 @@ pub(crate) struct Admission {
 /// A call's place, in the queue or in a slot. Dropping it frees the place and the id.
 pub(crate) struct Ticket {
     admission: Arc<Admission>,
+    tenant: Option<Tenant>,
     id: String,
-    slot: Option<OwnedSemaphorePermit>,
+    /// Its place among its tenant's waiters, once it has asked for a slot.
+    place: Option<u64>,
+}
+
+fn owner(tenant: Option<&Tenant>) -> Owner {
+    tenant.map(|tenant| tenant.name.clone())
+}
+
+fn revoked() -> Error {
+    Error::denied("the caller's access was revoked")
+}
+
+fn check_tenant(register: &mut Register, tenant: Option<&Tenant>) -> Result<(), Error> {
+    match tenant {
+        Some(Tenant { serial, .. }) if *serial <= register.group(&owner(tenant)).revoked => Err(revoked()),
+        _ => Ok(()),
+    }
 }
 
 impl Admission {
     /// `concurrency` is its number of slots.
     pub(crate) fn new(settings: Arc<Settings>, concurrency: usize) -> Arc<Self> {
-        let slots = Arc::new(Semaphore::new(concurrency));
-        Arc::new(Self { register: Mutex::default(), slots, concurrency, settings, emptied: Notify::new() })
+        let register = Mutex::new(Register::with_slots(concurrency));
+        Arc::new(Self { register, concurrency, settings, emptied: Notify::new() })
+    }
+
+    /// The tenant as a new handle has it.
+    pub(crate) fn enrol(&self, tenant: Tenant) -> Tenant {
+        Tenant { serial: lock(&self.register).next_number(), ..tenant }
+    }
+
+    /// Refuses all work from this handle and its tenant's earlier ones, but for what already has a slot.
+    pub(crate) fn revoke(&self, tenant: &Tenant) {
+        let mut register = lock(&self.register);
+        let group = register.group(&owner(Some(tenant)));
+        group.revoked = group.revoked.max(tenant.serial);
+        group.waiting.retain(|_, waiter| waiter.serial > tenant.serial);
+    }
+
+    /// Fails if the settings refuse all execution, or the tenant's handle is revoked.
+    pub(crate) fn check_caller(&self, tenant: Option<&Tenant>) -> Result<(), Error> {
+        self.settings.check_execution()?;
+        tenant.map_or(Ok(()), |tenant| check_tenant(&mut lock(&self.register), Some(tenant)))
     }
 
     /// Fails if the settings, or the caller's ceiling, refuse work of this kind in this runtime.
     pub(crate) fn check(&self, kind: WorkKind, runtime: Runtime, ceiling: Option<&Ceiling>) -> Result<(), Error> {
         self.settings.check_execution()?;
-        ceiling.map_or(Ok(()), |ceiling| ceiling.check_runtime(runtime)).map_err(|error| match kind {
-            WorkKind::Call => error,
-            WorkKind::Script => Error::denied(format!("{}, which scripts need", error.message)),
-        })
+        let Some(ceiling) = ceiling else { return Ok(()) };
+        match (kind, ceiling.check_runtime(runtime)) {
+            (WorkKind::Script, _) if !ceiling.allow_scripts => Err(Error::denied("this caller may not run scripts")),
+            (WorkKind::Script, Err(error)) => Err(Error::denied(format!("{}, which scripts need", error.message))),
+            (WorkKind::Cell, checked) => ceiling.check_sessions().and(checked),
+            (_, checked) => checked,
+        }
     }
 
     /// Fails if no session may start here for this caller. A session lives too long to hold a slot, so it has its own
     /// `limit`, of which `live` are taken.
-    pub(crate) fn admit_session(&self, ceiling: Option<&Ceiling>, live: usize, limit: usize) -> Result<(), Error> {
-        self.settings.check_execution()?;
+    pub(crate) fn admit_session(
+        &self,
+        tenant: Option<&Tenant>,
+        ceiling: Option<&Ceiling>,
+        live: usize,
+        limit: usize,
+    ) -> Result<(), Error> {
+        self.check_caller(tenant)?;
+        ceiling.map_or(Ok(()), Ceiling::check_sessions)?;
         if limit == 0 || ceiling.is_some_and(|ceiling| ceiling.check_runtime(Runtime::Process).is_err()) {
             return Err(Error::denied("the settings allow no sessions"));
         }
@@ -139,43 +182,63 @@ impl Admission {
 
     /// Gives work a place in the queue, or says why it cannot have one.
     pub(crate) fn admit(self: &Arc<Self>, work: Work) -> Result<Ticket, Error> {
-        let Work { kind, id, handler, language, runtime, ceiling, cancel } = work;
-        let (concurrency, queue) = (self.concurrency, self.settings.queue);
+        let Work { kind, tenant, id, handler, language, runtime, ceiling, cancel } = work;
         self.check(kind, runtime, ceiling)?;
-        let mut register = lock(&self.register);
+        let (mut register, owner) = (lock(&self.register), owner(tenant));
         if register.closed {
             return Err(Error::unavailable("the host is shutting down"));
         }
-        if register.calls.contains_key(id) {
+        check_tenant(&mut register, tenant)?;
+        if register.group(&owner).calls.contains_key(id) {
             return Err(Error::invalid_request(format!("the id {id:?} is in use by a call in flight")));
         }
-        if register.calls.len() >= concurrency.saturating_add(queue) {
-            let message = format!("the queue is full: {concurrency} calls run and {queue} wait");
-            return Err(Error::overloaded(message).with_hint("retry shortly"));
+        self.make_room(&mut register, tenant)?;
+        let (handler, name) = (handler.map(str::to_owned), owner.as_deref().map(str::to_owned));
+        let call =
+            RunningCall { id: id.into(), tenant: name, kind, handler, language, runtime, queued: true, elapsed_ms: 0 };
+        register.insert(&owner, Entry { call, admitted: Instant::now(), cancel: cancel.clone() });
+        Ok(Ticket { admission: self.clone(), tenant: tenant.cloned(), id: id.into(), place: None })
+    }
+
+    /// Applies the tenant's caps. A full queue still takes a tenant that has less than an equal share of it.
+    fn make_room(&self, register: &mut Register, tenant: Option<&Tenant>) -> Result<(), Error> {
+        let full = |message: String| Err(Error::overloaded(message).with_hint("retry shortly"));
+        let (slots, queue) = (self.concurrency, self.settings.queue);
+        let own_slots = tenant.and_then(|tenant| tenant.concurrency).unwrap_or(slots).min(slots);
+        let own_queue = tenant.and_then(|tenant| tenant.queue).unwrap_or(queue);
+        let (total, busy_groups, places) = (register.total, register.busy_groups, slots.saturating_add(queue));
+        let group = register.group(&owner(tenant));
+        group.concurrency = own_slots;
+        let own = group.calls.len();
+        if own >= own_slots.saturating_add(own_queue) {
+            return full(format!("the queue is full: {own_slots} calls run and {own_queue} wait"));
         }
-        let handler = handler.map(str::to_owned);
-        let call = RunningCall { id: id.into(), kind, handler, language, runtime, queued: true, elapsed_ms: 0 };
-        register.calls.insert(id.into(), Entry { call, admitted: Instant::now(), cancel: cancel.clone() });
-        Ok(Ticket { admission: self.clone(), id: id.into(), slot: None })
+        if total >= places && own > 0 && own >= places / busy_groups {
+            return full("the queue is full, and this caller has its share of it".into());
+        }
+        Ok(())
     }
 
-    pub(crate) fn cancel(&self, id: &str) -> bool {
-        lock(&self.register).calls.get(id).map(|entry| entry.cancel.cancel()).is_some()
+    pub(crate) fn cancel(&self, tenant: Option<&Tenant>, id: &str) -> bool {
+        lock(&self.register).group(&owner(tenant)).calls.get(id).map(|entry| entry.cancel.cancel()).is_some()
     }
 
-    /// The calls in flight, oldest first.
-    pub(crate) fn calls(&self) -> Vec<RunningCall> {
-        let register = lock(&self.register);
-        let mut entries: Vec<_> = register.calls.values().collect();
+    /// A tenant's calls in flight, or everyone's for the operator, oldest first.
+    pub(crate) fn calls(&self, tenant: Option<&Tenant>) -> Vec<RunningCall> {
+        let mut register = lock(&self.register);
+        let mut entries = match tenant {
+            Some(_) => Vec::from_iter(register.group(&owner(tenant)).calls.values()),
+            None => Vec::from_iter(register.entries()),
+        };
         entries.sort_by_key(|entry| entry.admitted);
         let elapsed_ms = |entry: &Entry| entry.admitted.elapsed().as_millis() as u64;
         entries.into_iter().map(|entry| RunningCall { elapsed_ms: elapsed_ms(entry), ..entry.call.clone() }).collect()
     }
 
     pub(crate) fn load(&self) -> Load {
-        let running = self.concurrency - self.slots.available_permits();
-        let queued = lock(&self.register).calls.len().saturating_sub(running);
-        Load { slots: self.concurrency, running, queued, ..Load::default() }
+        let register = lock(&self.register);
+        let running = self.concurrency - register.free_slots;
+        Load { slots: self.concurrency, running, queued: register.total - running, ..Load::default() }
     }
 
     /// Refuses further calls, cancels those in flight, and waits for them to end.
@@ -185,10 +248,10 @@ impl Admission {
             {
                 let mut register = lock(&self.register);
                 register.closed = true;
-                if register.calls.is_empty() {
+                if register.total == 0 {
                     return;
                 }
-                register.calls.values().for_each(|entry| entry.cancel.cancel());
+                register.entries().for_each(|entry| entry.cancel.cancel());
             }
             emptied.await;
         }
@@ -196,19 +259,31 @@ impl Admission {
 }
 
 impl Ticket {
-    pub(crate) async fn wait_for_slot(&mut self) {
-        self.slot = self.admission.slots.clone().acquire_owned().await.ok();
-        if let Some(entry) = lock(&self.admission.register).calls.get_mut(&self.id) {
-            entry.call.queued = false;
+    /// Whether it is a tenant's, which has other work in flight.
+    pub(crate) fn has_busy_tenant(&self) -> bool {
+        let tenant = self.tenant.as_ref();
+        tenant.is_some() && lock(&self.admission.register).group(&owner(tenant)).calls.len() > 1
+    }
+
+    /// Fails if its caller may no longer run anything by then.
+    pub(crate) async fn wait_for_slot(&mut self) -> Result<(), Error> {
+        let (tenant, (wake, woken)) = (self.tenant.as_ref(), oneshot::channel());
+        {
+            let mut register = lock(&self.admission.register);
+            check_tenant(&mut register, tenant)?;
+            let waiter = Waiter { id: self.id.clone(), serial: tenant.map_or(0, |tenant| tenant.serial), wake };
+            self.place = Some(register.wait(&owner(tenant), waiter));
         }
+        woken.await.map_err(|_| revoked())?;
+        self.admission.settings.check_execution()
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
         let mut register = lock(&self.admission.register);
-        register.calls.remove(&self.id);
-        if register.closed && register.calls.is_empty() {
+        register.remove(&owner(self.tenant.as_ref()), &self.id, self.place);
+        if register.closed && register.total == 0 {
             self.admission.emptied.notify_waiters();
         }
     }

@@ -10,9 +10,9 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::request::functions::Functions;
 use crate::settings::Settings;
-use crate::settings::functions::Functions;
-use crate::{Grants, Host, Language, Places, Policy, Progress};
+use crate::{Grants, Host, Language, NetGrant, Places, Policy, Progress, Proxy};
 
 /// Builds a [`Host`]. Nothing is started until the first call.
 #[derive(Clone)]
@@ -37,16 +37,21 @@ impl Default for HostBuilder {
                 preload: Vec::new(),
                 base_packages: Vec::new(),
                 install_timeout: Duration::from_secs(600),
+                build_net: Vec::new(),
+                max_cache: None,
                 interpreters: HashMap::new(),
                 places: Places::from_env(),
                 private: Vec::new(),
                 user_folder: None,
-                refusal: None,
+                refusal: Default::default(),
                 functions: Functions::default(),
                 landlock_abi: None,
                 resolver: Arc::new(|name| {
                     (name, 0).to_socket_addrs().into_iter().flatten().map(|found| found.ip()).collect()
                 }),
+                proxy: None,
+                no_proxy: Vec::new(),
+                proxy_resolves: false,
                 progress: None,
                 plugin_compiler: None,
             },
@@ -117,13 +122,26 @@ impl HostBuilder {
 
     /// Gives every call in this language a package, written as for [`crate::Request::package`].
     pub fn base_package(mut self, language: Language, package: impl Into<String>) -> Self {
-        self.settings.base_packages.push((language, package.into()));
+        self.settings.base_packages.push((language.runs_as(), package.into()));
         self
     }
 
     /// Sets how long installing one set of packages may take. It is no part of a call's time. The default is 10 minutes.
     pub fn install_timeout(mut self, timeout: Duration) -> Self {
         self.settings.install_timeout = timeout;
+        self
+    }
+
+    /// Lets the builds of packages connect to a host. By default they have no network.
+    pub fn allow_build_net(mut self, grant: NetGrant) -> Self {
+        self.settings.build_net.push(grant);
+        self
+    }
+
+    /// Sets how many bytes the cached sets of packages may take together. After an install, the least recently used
+    /// ones are removed until the rest fit, but none that is in use. By default there is no limit.
+    pub fn max_cache(mut self, bytes: u64) -> Self {
+        self.settings.max_cache = Some(bytes);
         self
     }
 
@@ -159,8 +177,8 @@ impl HostBuilder {
     }
 
     /// Makes every form of execution `denied`, with this reason.
-    pub fn refuse_execution(mut self, reason: impl Into<String>) -> Self {
-        self.settings.refusal = Some(reason.into());
+    pub fn refuse_execution(self, reason: impl Into<String>) -> Self {
+        self.settings.refusal.set(Some(reason.into()));
         self
     }
 
@@ -193,6 +211,29 @@ impl HostBuilder {
     /// unknown name. The default is the system's resolver.
     pub fn resolver(mut self, resolver: impl Fn(&str) -> Vec<IpAddr> + Send + Sync + 'static) -> Self {
         self.settings.resolver = Arc::new(resolver);
+        self
+    }
+
+    /// Makes granted connections through an HTTP proxy, with `CONNECT`. Those to this machine's loopback stay direct,
+    /// and the grant [`NetGrant::any`] is `denied`. By default there is no proxy, whatever `HTTPS_PROXY` says.
+    ///
+    /// A granted name or wildcard is sent by name, so only the proxy can keep it from leading to a private address.
+    pub fn proxy(mut self, proxy: Proxy) -> Self {
+        proxy.withhold();
+        self.settings.proxy = Some(proxy);
+        self
+    }
+
+    /// Connects to these hosts without the proxy. It grants nothing.
+    pub fn no_proxy(mut self, hosts: NetGrant) -> Self {
+        self.settings.no_proxy.push(hosts);
+        self
+    }
+
+    /// Sets whether every granted name goes to the proxy with no look-up here, even under [`NetGrant::public`]. Turn it
+    /// on only if the proxy itself refuses private addresses. The default is false.
+    pub fn proxy_resolves(mut self, resolves: bool) -> Self {
+        self.settings.proxy_resolves = resolves;
         self
     }
 

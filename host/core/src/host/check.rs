@@ -37,6 +37,10 @@ impl Host {
             }
             (checks, protections)
         };
+        if let Some(proxy) = self.0.settings.proxy.as_ref().filter(|_| policy.runtime == Runtime::Process) {
+            let detail = format!("granted connections go through {proxy}");
+            checks.push(Check::new("proxy", self.0.settings.check_proxy(policy).map(|()| detail)));
+        }
         if let Err(refusal) = self.check_execution() {
             checks.push(Check::new("allow_exec", Err(refusal)));
         }

@@ -18,7 +18,8 @@ pub(super) async fn refine(ending: &mut Ending, job: &Job, settings: &Arc<Settin
     }
     let is_process = job.request.runtime(&job.policy) == Runtime::Process;
     let can_hide = is_process && ending.protections.contains(&Protection::Hidden);
-    let missing = job.missing_module.get().map(|name| MissingModule {
+    let is_sent = |name: &&String| !job.request.modules.is_empty() && name.starts_with(['.', '/']);
+    let missing = job.missing_module.get().filter(|name| !is_sent(name)).map(|name| MissingModule {
         name: name.clone(),
         language: job.request.language,
         source: job.request.source.clone(),
@@ -59,7 +60,7 @@ fn for_handed_in(job: &Job) -> Option<Vec<Hint>> {
     let is_it = |name: &Path| {
         description.extensions.iter().any(|extension| name == Path::new(&format!("{module}.{extension}")))
     };
-    let name = description.interpreter.as_ref()?.packages.search_variable.into();
+    let name = job.request.language.interpreter()?.packages.search_variable.into();
     let cause = "the module was handed in, but the working directory is not on the search path";
     let hint = Hint::new(cause, [Remedy::Variable { name, value: Some(".".into()) }]);
     job.request.files.iter().any(|file| is_it(file.name())).then(|| vec![hint])

@@ -4,10 +4,17 @@ mod builder;
 mod call;
 mod check;
 mod conclude;
+mod declared;
+mod describe;
+mod helpers;
 mod hints;
 mod one_off;
 mod packages;
 mod paths;
+mod scope;
+mod transpile;
+mod transpiled;
+mod typed;
 
 use std::panic::catch_unwind;
 use std::sync::{Arc, OnceLock};
@@ -19,17 +26,22 @@ use serde::de::DeserializeOwned;
 pub use self::builder::HostBuilder;
 use self::call::State;
 pub use self::call::{Call, Canceller};
+use self::describe::Descriptions;
+pub use self::describe::HandlerDescription;
 pub use self::one_off::{env_check, execute, execute_blocking, standalone_wrapper};
 use self::paths::{Found, Lookup};
+use self::scope::Scope;
+use self::transpiled::Transpiled;
 use crate::admission::{Admission, Ticket, Work};
 use crate::blocking::{blocking, no_thread};
 use crate::launch::Launcher;
 use crate::launch::shortage::unless_starved;
 use crate::output::logs::Logs;
-use crate::packages::{Packages, Wanted};
+use crate::packages::{Manifests, Packages, Wanted};
 use crate::runtime::job::{Ending, Job};
 use crate::runtime::process::{ProcessRuntime, Split};
 use crate::runtime::wasi::WasiRuntime;
+use crate::runtime::watch::Watcher;
 use crate::settings::Settings;
 use crate::{
     Ceiling, Error, ErrorKind, Hint, Json, Language, Load, Outcome, Places, Policy, Remedy, Request, RunningCall,
@@ -43,7 +55,7 @@ const TRIAL_SLOTS: usize = 4;
 ///
 /// Dropping the last clone kills those processes and removes their folders in the background.
 #[derive(Clone)]
-pub struct Host(pub(crate) Arc<Shared>);
+pub struct Host(pub(crate) Arc<Shared>, pub(crate) Arc<Scope>);
 
 pub(crate) struct Shared {
     pub(crate) settings: Arc<Settings>,
@@ -52,6 +64,10 @@ pub(crate) struct Shared {
     trials: Arc<Admission>,
     pub(crate) launcher: Arc<Launcher>,
     pub(crate) packages: Arc<Packages>,
+    manifests: Manifests,
+    watcher: Watcher,
+    transpiled: Transpiled,
+    descriptions: Descriptions,
     process: ProcessRuntime,
     wasi: Arc<WasiRuntime>,
     /// Drives the blocking calls.
@@ -59,16 +75,23 @@ pub(crate) struct Shared {
 }
 
 /// A call that has a place in the queue.
-struct Admitted {
+struct Queued {
     ticket: Ticket,
     wanted: Option<Wanted>,
+    /// The versions of the interpreter that its source asks for.
+    interpreter_range: Option<String>,
+}
+
+/// One whose paths have been looked up too.
+struct Admitted {
+    queued: Queued,
     split: Option<Split>,
     lacks_folders: bool,
 }
 
 impl Admitted {
-    fn new(job: &mut Job, ticket: Ticket, wanted: Option<Wanted>, found: Found) -> Self {
-        Self { ticket, wanted, lacks_folders: found.lacks_folders, split: found.apply(job) }
+    fn new(job: &mut Job, queued: Queued, found: Found) -> Self {
+        Self { queued, lacks_folders: found.lacks_folders, split: found.apply(job) }
     }
 }
 
@@ -92,26 +115,32 @@ impl Host {
     pub(crate) fn from_settings(settings: Settings) -> Self {
         let settings = Arc::new(settings);
         let (launcher, wasi) = (Launcher::new(settings.clone()), Arc::new(WasiRuntime::new(settings.clone())));
-        Self(Arc::new(Shared {
+        let scope = Scope { tenant: None, policy: settings.policy.clone(), places: settings.places.clone() };
+        let shared = Shared {
             admission: Admission::new(settings.clone(), settings.concurrency),
             trials: Admission::new(settings.clone(), TRIAL_SLOTS),
             packages: Packages::new(launcher.clone(), wasi.clone()),
+            manifests: Manifests::default(),
+            watcher: Watcher::default(),
+            transpiled: Transpiled::new(settings.places.cache.as_deref()),
+            descriptions: Descriptions::default(),
             process: ProcessRuntime::new(launcher.clone()),
             launcher,
             wasi,
             blocking: OnceLock::new(),
             settings,
-        }))
+        };
+        Self(Arc::new(shared), Arc::new(scope))
     }
 
     /// The policy of requests that bring none.
     pub fn policy(&self) -> &Policy {
-        &self.0.settings.policy
+        &self.1.policy
     }
 
     /// The host's own folders.
     pub fn places(&self) -> &Places {
-        &self.0.settings.places
+        &self.1.places
     }
 
     /// Runs a request to its end. Dropping the future cancels the call and kills what it started.
@@ -125,7 +154,7 @@ impl Host {
     }
 
     async fn run_through(&self, admission: &Arc<Admission>, request: Request) -> Outcome {
-        let mut job = Job::new(&self.0.settings, request, false);
+        let mut job = self.job(request, false);
         match self.admit(admission, &mut job).await {
             Ok(admitted) => self.execute(job, admitted).await,
             Err(error) => conclude::refused(&job, error),
@@ -134,17 +163,18 @@ impl Host {
 
     /// Starts a request on the current tokio runtime, for its live logs or a cancel that still gives an outcome.
     pub async fn submit(&self, request: Request) -> Call {
-        let mut job = Job::new(&self.0.settings, request, true);
+        let mut job = self.job(request, true);
         let admitted = self.admit(&self.0.admission, &mut job).await;
         self.spawn(job, admitted)
     }
 
     /// As [`submit`](Self::submit), but it looks up the request's paths on this thread, which a slow disk holds up.
     pub fn start(&self, request: Request) -> Call {
-        let mut job = Job::new(&self.0.settings, request, true);
-        let admitted = self.enqueue(&self.0.admission, &mut job).and_then(|(ticket, wanted)| {
-            let found = Lookup::of(&job, wanted.is_some()).run(&self.0)?;
-            Ok(Admitted::new(&mut job, ticket, wanted, found))
+        let mut job = self.job(request, true);
+        let queued = self.validate(&mut job).and_then(|()| self.enqueue(&self.0.admission, &mut job));
+        let admitted = queued.and_then(|queued| {
+            let found = Lookup::of(&job, queued.wanted.is_some()).run(&self.0)?;
+            Ok(Admitted::new(&mut job, queued, found))
         });
         self.spawn(job, admitted)
     }
@@ -215,8 +245,7 @@ impl Host {
     /// Prepares for calls in a language and runtime under the host's policy, so that the first is as quick as the rest.
     /// That includes installing the base packages.
     pub async fn warm(&self, language: Language, runtime: Runtime) -> Result<(), Error> {
-        language.check_for_handlers()?;
-        let packages = self.packages_for(&Request::new(language, ""), runtime).await?;
+        let packages = self.packages_for(&Request::new(language, "").build(self.policy().build), runtime).await?;
         match (language, runtime) {
             (Language::Wasm, _) | (_, Runtime::Wasi) => self.0.wasi.warm(language).await,
             (_, Runtime::Process) => {
@@ -228,12 +257,12 @@ impl Host {
 
     /// Cancels the call or script in flight with this id, and says whether there was one.
     pub fn cancel(&self, id: &str) -> bool {
-        self.0.admission.cancel(id)
+        self.0.admission.cancel(self.1.tenant.as_ref(), id)
     }
 
-    /// The calls and scripts in flight, oldest first.
+    /// The calls and scripts in flight, oldest first. A tenant's handle gives only that tenant's.
     pub fn calls(&self) -> Vec<RunningCall> {
-        self.0.admission.calls()
+        self.0.admission.calls(self.1.tenant.as_ref())
     }
 
     /// How busy the host is.
@@ -256,34 +285,39 @@ impl Host {
         self.0.admission.check(WorkKind::Script, Runtime::Process, Some(ceiling))
     }
 
-    /// Fails if the settings refuse all execution.
+    /// Fails if the settings refuse all execution, or this handle is revoked.
     pub(crate) fn check_execution(&self) -> Result<(), Error> {
-        self.0.settings.check_execution()
+        self.0.admission.check_caller(self.1.tenant.as_ref())
     }
 
     async fn admit(&self, admission: &Arc<Admission>, job: &mut Job) -> Result<Admitted, Error> {
-        let (ticket, wanted) = self.enqueue(admission, job)?;
-        let lookup = Lookup::of(job, wanted.is_some());
+        self.validate(job)?;
+        job.bounded(self.parse_manifest(&job.request)).await??;
+        let queued = self.enqueue(admission, job)?;
+        let lookup = Lookup::of(job, queued.wanted.is_some());
         let found = if lookup.may_block() {
             let host = self.clone();
             job.bounded(blocking(move || lookup.run(&host.0))).await??
         } else {
             lookup.run(&self.0)?
         };
-        Ok(Admitted::new(job, ticket, wanted, found))
+        Ok(Admitted::new(job, queued, found))
     }
 
-    fn enqueue(&self, admission: &Arc<Admission>, job: &mut Job) -> Result<(Ticket, Option<Wanted>), Error> {
+    fn validate(&self, job: &mut Job) -> Result<(), Error> {
         self.check_execution()?;
-        job.request.validate(&job.policy)?;
-        let declared = crate::packages::declared_style(job.request.language, &job.request.source)?;
-        job.request.choose_style(declared, &job.policy)?;
+        job.request.validate(&job.policy)
+    }
+
+    fn enqueue(&self, admission: &Arc<Admission>, job: &mut Job) -> Result<Queued, Error> {
+        let interpreter_range = self.apply_declared(job)?;
         if let Some(name) = job.request.functions.iter().find(|name| !job.functions.contains(name)) {
             return Err(Error::invalid_request(format!("the host has no function named {name:?}")));
         }
         let wanted = Wanted::by(&job.request, job.request.runtime(&job.policy), &self.0.settings)?;
         let ticket = admission.admit(Work {
             kind: WorkKind::Call,
+            tenant: self.1.tenant.as_ref(),
             id: &job.id,
             handler: job.request.display_name(),
             language: job.request.language,
@@ -291,13 +325,17 @@ impl Host {
             ceiling: job.request.ceiling.as_deref(),
             cancel: &job.cancel,
         })?;
-        Ok((ticket, wanted))
+        Ok(Queued { ticket, wanted, interpreter_range })
     }
 
     async fn execute(&self, mut job: Job, mut admitted: Admitted) -> Outcome {
         let mut ending = self.try_execute(&mut job, &mut admitted).await.unwrap_or_else(Ending::from);
         let wall = job.admitted.elapsed();
-        if ending.result.is_err() {
+        if let Some(fault) = job.fault.get().filter(|_| ending.result.is_err()) {
+            (ending.result, ending.exit_code) = (Err(fault.clone()), None);
+        }
+        if let Err(error) = &mut ending.result {
+            transpile::quote_own_line(error, &job);
             Box::pin(hints::refine(&mut ending, &job, &self.0.settings)).await;
         }
         let mut outcome = conclude::admitted(&job, ending, wall);
@@ -308,11 +346,28 @@ impl Host {
 
     /// The large futures are boxed, so that callers' futures stay small.
     async fn try_execute(&self, job: &mut Job, admitted: &mut Admitted) -> Result<Ending, Error> {
-        if let Some(wanted) = admitted.wanted.take() {
-            let request = job.request.clone();
-            job.packages = Some(job.untimed(Box::pin(self.provide(wanted, &request))).await??);
+        let Queued { ticket, wanted, interpreter_range } = &mut admitted.queued;
+        if interpreter_range.is_some() || job.request.manifest.as_ref().is_some_and(|it| it.interpreter.is_some()) {
+            Box::pin(self.check_interpreter(job, interpreter_range.take())).await?;
         }
-        wait_for_slot(job, &mut admitted.ticket).await?;
+        if let Some(wanted) = wanted.take() {
+            let request = job.request.clone();
+            let set = job.untimed(Box::pin(self.provide(wanted, &request))).await??;
+            set.warnings().for_each(|warning| job.logs.warn(&warning));
+            job.packages = Some(set);
+        }
+        wait_for_slot(job, ticket).await?;
+        job.has_busy_tenant = ticket.has_busy_tenant();
+        if let Some(step) = job.request.before_start.clone() {
+            job.untimed(step.0()).await??;
+        }
+        // The helpers work within the call's slot.
+        if transpile::may_be_needed(&job.request) {
+            Box::pin(self.prepare_typescript(job)).await?;
+        }
+        if job.request.typed == Some(true) && !job.request.describe {
+            Box::pin(self.prepare_typed(job)).await?;
+        }
         let split =
             if admitted.lacks_folders { Box::pin(self.make_folders(job)).await? } else { admitted.split.take() };
         Ok(match job.request.runtime(&job.policy) {
@@ -324,13 +379,14 @@ impl Host {
     /// Makes the folders that a call is to write to, once nothing is left that could refuse it.
     async fn make_folders(&self, job: &mut Job) -> Result<Option<Split>, Error> {
         match job.request.runtime(&job.policy) {
+            Runtime::Process if job.request.language.is_command() => {}
             Runtime::Process => {
                 let interpreter = self.0.launcher.interpreter_within(job.request.language, job.policy.limits.timeout);
                 job.untimed(unless_starved(interpreter)).await???;
             }
             Runtime::Wasi => WasiRuntime::check_request(job)?,
         }
-        let (host, lookup, planned) = (self.clone(), Lookup::of(job, false), job.granted.clone());
+        let (host, lookup, planned) = (self.clone(), Lookup::of(job, job.packages.is_some()), job.granted.clone());
         let found = job.bounded(blocking(move || lookup.make_folders(planned, &host.0))).await??;
         Ok(found.apply(job))
     }
@@ -344,7 +400,7 @@ async fn wait_for_slot(job: &mut Job, ticket: &mut Ticket) -> Result<(), Error> 
         job.bounded(ticket.wait_for_slot()).await
     };
     job.queued = Some(since.elapsed());
-    match waited {
+    match waited.flatten() {
         Err(error) if error.kind == ErrorKind::Timeout => {
             let mut error = job.early_timeout_error("while the call waited for a slot, so it never started");
             error.set_hint(Hint::new(

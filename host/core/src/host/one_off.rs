@@ -38,7 +38,8 @@ pub async fn env_check(languages: &[&str]) -> EnvCheck {
 
 /// The wrapper of a language as one file that runs on its own, with JSON on stdin and stdout and no sandbox.
 pub fn standalone_wrapper(language: Language) -> Result<String, Error> {
-    let no_wrapper = || Error::invalid_request("a plugin has no wrapper").with_hint("ask for python or node");
-    language.check_for_handlers()?;
-    Ok((language.interpreter().ok_or_else(no_wrapper)?.standalone)())
+    let description = language.description();
+    let no_wrapper =
+        || Error::invalid_request(format!("{} has no wrapper", description.noun)).with_hint("ask for python or node");
+    Ok((description.interpreter.as_ref().ok_or_else(no_wrapper)?.standalone)())
 }

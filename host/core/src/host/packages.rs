@@ -11,9 +11,17 @@ impl Host {
     /// Installs the packages that a request would use, without running it. Dropping the future kills the install.
     pub async fn install(&self, mut request: Request) -> Result<(), Error> {
         self.check_execution()?;
-        let policy = request.policy.clone().unwrap_or_else(|| self.0.settings.policy.clone());
+        let policy = request.policy.clone().unwrap_or_else(|| self.1.policy.clone());
         request.validate(&policy)?;
-        self.packages_for(&request, request.runtime(&policy)).await.map(drop)
+        request.build.get_or_insert(policy.build);
+        self.parse_manifest(&request).await?;
+        request.manifest = self.0.manifests.of(&request)?;
+        self.check_manifests_interpreter(&request, &policy).await?;
+        let set = self.packages_for(&request, request.runtime(&policy)).await?;
+        for warning in set.iter().flat_map(|set| set.warnings()) {
+            self.0.settings.report_progress(warning, false);
+        }
+        Ok(())
     }
 
     /// The sets of packages in the cache, most recently used first. It blocks.

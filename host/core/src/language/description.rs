@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use handler_wrappers::File;
 
-use super::Requirement;
+use super::manifest::ManifestRules;
+use super::{Language, Requirement};
 
 pub(crate) struct Description {
     pub(crate) name: &'static str,
@@ -18,8 +19,10 @@ pub(crate) struct Description {
     pub(crate) other_programs: &'static [&'static str],
     /// What tracebacks call a source that has no file.
     pub(crate) default_filename: &'static str,
-    /// Whether a handler can be written in it. Otherwise it is only for scripts.
-    pub(crate) is_for_handlers: bool,
+    /// The language that it is turned into, whose interpreter and packages it then has.
+    pub(crate) transpiles_to: Option<Language>,
+    /// The program that runs a handler as a whole command, with JSON on stdin and stdout and no wrapper.
+    pub(crate) command: Option<&'static str>,
     pub(crate) interpreter: Option<Interpreted>,
 }
 
@@ -34,6 +37,8 @@ pub(crate) struct Interpreted {
     pub(crate) guess_imports: fn(&str) -> Vec<String>,
     /// Words that show that a source, or a library on its behalf, may open the source's own file.
     pub(crate) own_file_words: &'static [&'static str],
+    /// Whether its wrapper needs the names in a handler's folder, as a module there may hide one that is loaded.
+    pub(crate) needs_folder_listing: bool,
     /// What the interpreter prints as it dies at the end of the heap that it was given, if it has one.
     pub(crate) out_of_memory: Option<&'static str>,
     /// What it prints as it dies for want of a thread to start with, if it needs any.
@@ -43,6 +48,8 @@ pub(crate) struct Interpreted {
     /// How a process for a call is started.
     pub(crate) leader: Invocation,
     pub(crate) parent: WarmParent,
+    /// How the interpreter that runs cells is started.
+    pub(crate) cells: Invocation,
     pub(crate) packages: PackageRules,
     pub(crate) scripts: ScriptRules,
     #[cfg(feature = "wasi")]
@@ -98,6 +105,15 @@ pub(crate) struct Program {
     /// The wrapper's files that the probe compiles, and those that are run as they are.
     pub(crate) compiled_files: &'static [File],
     pub(crate) plain_files: &'static [File],
+    /// The further files of the interpreter that runs cells, likewise.
+    pub(crate) compiled_cell_files: &'static [File],
+    pub(crate) plain_cell_files: &'static [File],
+}
+
+impl Program {
+    pub(crate) fn files_to_compile(&self) -> impl Iterator<Item = &'static File> {
+        self.compiled_files.iter().chain(self.compiled_cell_files)
+    }
 }
 
 /// The interpreter's flags, a file of the wrapper, and that file's arguments.
@@ -139,6 +155,10 @@ pub(crate) struct PackageRules {
     pub(crate) may_repeat: bool,
     /// The key of the setting that lists the packages which every call has.
     pub(crate) base_setting: &'static str,
+    /// The folder, within a set, of its packages' programs.
+    pub(crate) programs_folder: &'static str,
+    /// The command that people install packages with.
+    pub(crate) usual_installer: &'static str,
     /// What joins a name to one exact version.
     pub(crate) pin_sign: &'static str,
     /// The variable that makes the interpreter find a set, and the folder within the set that it names.
@@ -150,7 +170,11 @@ pub(crate) struct PackageRules {
     pub(crate) own_search_path: &'static str,
     /// How many parts of the interpreter's version a set depends on.
     pub(crate) version_parts: usize,
-    pub(crate) installer: File,
+    pub(crate) manifest: ManifestRules,
+    /// The files of the program that installs a set, the one to start first.
+    pub(crate) installer: &'static [File],
+    /// The program that runs a package's own build, in a sandbox.
+    pub(crate) builder: File,
     pub(crate) no_installer_hint: &'static str,
     pub(crate) failure_hint: Option<&'static str>,
     /// What a set for the WASI runtime is installed for, and the program that prepares it there, if it needs one.

@@ -1,6 +1,7 @@
 //! The languages that a handler can be written in.
 
 mod description;
+pub(crate) mod manifest;
 mod node;
 mod python;
 mod requirement;
@@ -28,8 +29,10 @@ pub enum Language {
     Node,
     /// A WebAssembly plugin or WASI command.
     Wasm,
-    /// Bash. Only a workspace's scripts are written in it.
+    /// Bash. A handler reads JSON on stdin and prints JSON on stdout.
     Shell,
+    /// TypeScript, which runs as JavaScript once its types are removed.
+    TypeScript,
 }
 
 static WASM: Description = Description {
@@ -39,7 +42,8 @@ static WASM: Description = Description {
     extensions: &["wasm"],
     other_programs: &[],
     default_filename: "handler.wasm",
-    is_for_handlers: true,
+    transpiles_to: None,
+    command: None,
     interpreter: None,
 };
 
@@ -49,13 +53,26 @@ static SHELL: Description = Description {
     noun: "a shell script",
     extensions: &["sh"],
     other_programs: &["dash"],
-    default_filename: "script.sh",
-    is_for_handlers: false,
+    default_filename: "handler.sh",
+    transpiles_to: None,
+    command: Some("bash"),
+    interpreter: None,
+};
+
+static TYPESCRIPT: Description = Description {
+    name: "typescript",
+    aliases: &["ts"],
+    noun: "TypeScript",
+    extensions: &["ts", "mts", "cts"],
+    other_programs: &[],
+    default_filename: "handler.ts",
+    transpiles_to: Some(Language::Node),
+    command: None,
     interpreter: None,
 };
 
 impl Language {
-    pub(crate) const ALL: [Self; 4] = [Self::Python, Self::Node, Self::Wasm, Self::Shell];
+    pub(crate) const ALL: [Self; 5] = [Self::Python, Self::Node, Self::Wasm, Self::TypeScript, Self::Shell];
     /// Whose a package is when neither a prefix nor the script's own language says.
     pub(crate) const DEFAULT_FOR_PACKAGES: Self = Self::Python;
 
@@ -65,6 +82,7 @@ impl Language {
             Self::Node => &node::NODE,
             Self::Wasm => &WASM,
             Self::Shell => &SHELL,
+            Self::TypeScript => &TYPESCRIPT,
         }
     }
 
@@ -76,37 +94,35 @@ impl Language {
     /// The language of a handler's file, by its extension.
     pub fn from_path(path: &Path) -> Option<Self> {
         let extension = path.extension()?.to_str()?.to_ascii_lowercase();
-        Self::for_handlers().find(|language| language.description().extensions.contains(&&*extension))
+        Self::ALL.into_iter().find(|language| language.description().extensions.contains(&&*extension))
     }
 
     /// Every extension that [`Self::from_path`] knows.
     pub fn extensions() -> impl Iterator<Item = &'static str> {
-        Self::for_handlers().flat_map(|language| language.description().extensions.iter().copied())
+        Self::ALL.into_iter().flat_map(|language| language.description().extensions.iter().copied())
     }
 
     /// The languages whose handlers run in an interpreter: Python and Node.
     pub fn interpreted() -> impl DoubleEndedIterator<Item = Self> {
-        Self::ALL.into_iter().filter(|language| language.interpreter().is_some())
+        Self::ALL.into_iter().filter(|language| language.description().interpreter.is_some())
     }
 
-    fn for_handlers() -> impl Iterator<Item = Self> {
-        Self::ALL.into_iter().filter(|language| language.description().is_for_handlers)
+    /// The language whose interpreter and packages it uses.
+    pub(crate) fn runs_as(self) -> Self {
+        self.description().transpiles_to.unwrap_or(self)
     }
 
     pub(crate) fn interpreter(self) -> Option<&'static Interpreted> {
-        self.description().interpreter.as_ref()
+        self.runs_as().description().interpreter.as_ref()
+    }
+
+    pub(crate) fn is_command(self) -> bool {
+        self.description().command.is_some()
     }
 
     /// As [`Self::interpreter`], where there must be one.
     pub(crate) fn require_interpreter(self) -> Result<&'static Interpreted, Error> {
         self.interpreter().ok_or_else(|| Error::invalid_request(format!("{} has no wrapper", self.description().noun)))
-    }
-
-    pub(crate) fn check_for_handlers(self) -> Result<(), Error> {
-        if self.description().is_for_handlers {
-            return Ok(());
-        }
-        Err(Error::invalid_request(format!("{} cannot be a handler", self.description().noun)).with_hint(LANGUAGES))
     }
 
     pub(crate) fn is_named(self, name: &str) -> bool {
@@ -115,14 +131,14 @@ impl Language {
     }
 }
 
-const LANGUAGES: &str = "the languages are python, node and wasm";
+const LANGUAGES: &str = "the languages are python, node, typescript, shell and wasm";
 
 impl FromStr for Language {
     type Err = Error;
 
-    /// Accepts the names of handlers' languages, and `python3`, `py`, `js`, `javascript` and `nodejs`, in any letter case.
+    /// Accepts the names, and `python3`, `py`, `js`, `javascript`, `nodejs`, `ts`, `sh` and `bash`, in any letter case.
     fn from_str(name: &str) -> Result<Self, Error> {
-        let found = Self::for_handlers().find(|language| language.is_named(name));
+        let found = Self::ALL.into_iter().find(|language| language.is_named(name));
         found.ok_or_else(|| Error::invalid_request(format!("unknown language {name:?}")).with_hint(LANGUAGES))
     }
 }

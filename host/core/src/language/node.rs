@@ -2,7 +2,10 @@
 
 use std::ffi::OsStr;
 
-use handler_wrappers::{NODE_ARGS, NODE_FILES, NODE_INSTALLER, NODE_PARENT_ARGS, NODE_PROBE, node_standalone};
+use handler_wrappers::{
+    NODE_ARGS, NODE_BUILDER, NODE_CELL_ARGS, NODE_CELL_FILES, NODE_FILES, NODE_INSTALLER, NODE_PARENT_ARGS, NODE_PROBE,
+    node_standalone,
+};
 
 use super::description::{
     Description, ForkFacts, Interpreted, Invocation, PackageRules, Program, ScriptRules, StackRules, WarmParent,
@@ -24,13 +27,15 @@ pub(super) static NODE: Description = Description {
     extensions: &["js", "mjs", "cjs"],
     other_programs: &[],
     default_filename: "handler.js",
-    is_for_handlers: true,
+    transpiles_to: None,
+    command: None,
     interpreter: Some(Interpreted {
         comment_sign: "//",
         echo: "const handler = (x) => x",
         standalone: node_standalone,
         guess_imports,
         own_file_words: &["__filename", "import.meta"],
+        needs_folder_listing: false,
         out_of_memory: Some("JavaScript heap out of memory"),
         out_of_threads: Some("uv_thread_create"),
         stacks: StackRules {
@@ -48,8 +53,11 @@ pub(super) static NODE: Description = Description {
             probe_arguments: &["-e", NODE_PROBE.text],
             compiled_files: &[],
             plain_files: NODE_FILES,
+            compiled_cell_files: &[],
+            plain_cell_files: NODE_CELL_FILES,
         },
         leader: Invocation { flags: &[NODE_ARGS], file: "main.cjs", arguments: &[] },
+        cells: Invocation { flags: &[NODE_CELL_ARGS], file: "cell.cjs", arguments: &[] },
         parent: WarmParent {
             invocation: Invocation {
                 flags: &[NODE_ARGS, NODE_PARENT_ARGS],
@@ -67,13 +75,17 @@ pub(super) static NODE: Description = Description {
             prefix: Some("npm:"),
             may_repeat: false,
             base_setting: "node_packages",
+            programs_folder: "node_modules/.bin",
+            usual_installer: "npm",
             pin_sign: "@",
             search_variable: "NODE_PATH",
             search_folder: Some("node_modules"),
             startup_files: None,
             own_search_path: "module.paths",
             version_parts: 1,
+            manifest: super::manifest::NODE,
             installer: NODE_INSTALLER,
+            builder: NODE_BUILDER,
             no_installer_hint: "install npm",
             failure_hint: None,
             wasi_target: "JavaScript (WASI)",
@@ -133,7 +145,7 @@ fn top_module(module: &str) -> String {
 }
 
 /// `name` or `@scope/name`, then `@` and a version, a range or a tag.
-fn requirement(text: &str) -> Option<Requirement> {
+pub(super) fn requirement(text: &str) -> Option<Requirement> {
     let (name, detail) = text.split_at(text.rfind('@').filter(|at| *at > 0).unwrap_or(text.len()));
     let name_is_sound = match name.strip_prefix('@') {
         Some(scoped) => scoped.split_once('/').is_some_and(|(scope, name)| is_name(scope) && is_name(name)),

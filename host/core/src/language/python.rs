@@ -1,7 +1,8 @@
 //! Python.
 
 use handler_wrappers::{
-    PYTHON_FILES, PYTHON_INSTALLER, PYTHON_PROBE, PYTHON_START_HOOK, WASI_PYTHON_INSTALLER, python_standalone,
+    PYTHON_BUILDER, PYTHON_CELL_FILES, PYTHON_FILES, PYTHON_INSTALLER, PYTHON_PROBE, PYTHON_START_HOOK,
+    WASI_PYTHON_INSTALLER, python_standalone,
 };
 
 use super::description::{
@@ -54,13 +55,15 @@ pub(super) static PYTHON: Description = Description {
     extensions: &["py"],
     other_programs: &["uv"],
     default_filename: "handler.py",
-    is_for_handlers: true,
+    transpiles_to: None,
+    command: None,
     interpreter: Some(Interpreted {
         comment_sign: "#",
         echo: "def handler(input): return input",
         standalone: python_standalone,
         guess_imports,
         own_file_words: &["__file__", "numba", "getsourcefile", "getfile"],
+        needs_folder_listing: true,
         out_of_memory: None,
         out_of_threads: None,
         stacks: StackRules {
@@ -84,8 +87,11 @@ pub(super) static PYTHON: Description = Description {
             probe_arguments: &["-c", VERSION_GUARD, PYTHON_PROBE.text],
             compiled_files: PYTHON_FILES,
             plain_files: &[],
+            compiled_cell_files: PYTHON_CELL_FILES,
+            plain_cell_files: &[],
         },
         leader: Invocation { flags: &[FLAGS], file: "_handler_main.pyc", arguments: &[] },
+        cells: Invocation { flags: &[&["-B", "-X", "utf8"]], file: "_handler_cell.pyc", arguments: &[] },
         parent: WarmParent {
             invocation: Invocation { flags: &[FLAGS], file: "_handler_parent.pyc", arguments: &[] },
             takes_preload: true,
@@ -99,17 +105,19 @@ pub(super) static PYTHON: Description = Description {
             prefix: None,
             may_repeat: true,
             base_setting: "python_packages",
+            programs_folder: "bin",
+            usual_installer: "pip",
             pin_sign: "==",
             search_variable: "PYTHONPATH",
             search_folder: None,
             startup_files: Some(("pth", ".site")),
             own_search_path: "sys.path",
             version_parts: 2,
+            manifest: super::manifest::PYTHON,
             installer: PYTHON_INSTALLER,
+            builder: PYTHON_BUILDER,
             no_installer_hint: "put uv on PATH, or install pip",
-            failure_hint: Some(
-                "check the names and versions; a package needs a wheel for this Python, as none is built from source",
-            ),
+            failure_hint: Some("check the names and versions, and that they are for this Python"),
             wasi_target: "Python 3.14 (WASI)",
             wasi_preparer: Some(WASI_PYTHON_INSTALLER),
             top_module: |module| module.split('.').next().unwrap_or_default().into(),
@@ -150,8 +158,13 @@ fn provider(module: &str) -> Option<String> {
     Some(PROVIDERS.iter().find(|(name, _)| *name == module).map_or(module, |(_, package)| package).into())
 }
 
+/// In a requirements file, a word that starts with a dash would be an option.
+pub(super) fn is_marker(text: &str) -> bool {
+    !text.is_empty() && only(text, " ._-*+<>=!~(),'\"") && text.split(' ').all(|word| !word.starts_with('-'))
+}
+
 /// PEP 508 without URLs: `name[extras] versions ; marker`.
-fn requirement(text: &str) -> Option<Requirement> {
+pub(super) fn requirement(text: &str) -> Option<Requirement> {
     let (text, marker) = text.split_once(';').map_or((text, None), |(text, marker)| (text, Some(marker.trim())));
     let (name, rest) = text.split_at(text.find(|c| " [(<>=!~".contains(c)).unwrap_or(text.len()));
     let pieces: Vec<_> = rest.split(' ').filter(|piece| !piece.is_empty()).collect();
@@ -171,7 +184,7 @@ fn requirement(text: &str) -> Option<Requirement> {
         && name.ends_with(|c: char| c.is_ascii_alphanumeric())
         && (extras.is_empty() || extras[1..extras.len() - 1].split(',').all(is_name))
         && (versions.is_empty() || versions.split(',').all(is_clause))
-        && marker.is_none_or(|marker| !marker.is_empty() && only(marker, " ._-*+<>=!~(),'\""))
+        && marker.is_none_or(is_marker)
         && !is_archive(name, PYTHON_ARCHIVES)
         && !is_archive(versions, PYTHON_ARCHIVES);
     let words: Vec<_> = name.split(['-', '_', '.']).filter(|word| !word.is_empty()).collect();

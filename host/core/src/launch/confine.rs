@@ -31,6 +31,8 @@ pub(crate) struct Needs {
     pub(crate) support_files: Vec<(String, Vec<u8>)>,
     /// Whether the first terminal among its descriptors becomes its controlling one.
     pub(crate) terminal: bool,
+    /// Further paths for its own working directory and `HOME`, where the sandbox can give them.
+    pub(crate) aliases: [Option<PathBuf>; 2],
 }
 
 impl Confinement {
@@ -85,6 +87,7 @@ impl Confiner {
             // The kernel's limit would also apply to granted folders, which have none.
             max_file_size: (!confinement.writes_outside()).then_some(confinement.scratch),
             terminal: needs.terminal,
+            aliases: needs.aliases,
         };
         let sandbox = loop {
             spec.layers = self.layers(confinement.mode)?;

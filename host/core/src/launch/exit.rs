@@ -23,10 +23,11 @@ pub(crate) fn describe_exit(status: Option<ExitStatus>) -> (Option<i32>, String)
     }
 }
 
-/// The error for a tree that its supervisor ended, unless the reason was time.
+/// The error for a tree that its supervisor ended, unless the reason was its deadline.
 pub(crate) fn limit_error(end: End, limits: &Limits) -> Error {
     match end {
         End::Memory => crate::output::limits::memory_error(limits),
+        End::Cpu => crate::output::limits::cpu_error(limits),
         End::Scratch => crate::output::limits::scratch_error(limits.scratch),
         End::Tasks => Error::new(
             ErrorKind::Exited,

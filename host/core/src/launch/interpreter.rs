@@ -52,6 +52,9 @@ pub(crate) struct Interpreter {
     /// The wrapper's files, as this interpreter runs them.
     #[serde(skip)]
     pub(crate) wrapper: Vec<(String, Vec<u8>)>,
+    /// What the interpreter that runs cells needs beside those.
+    #[serde(skip)]
+    pub(crate) cell_files: Vec<(String, Vec<u8>)>,
     #[serde(skip)]
     stamp: String,
 }
@@ -75,6 +78,7 @@ pub(crate) struct Interpreters {
 impl Interpreters {
     /// The interpreter of a language. It blocks, and runs the probe if nothing that is remembered still holds.
     pub(crate) fn get(&self, language: Language, host: &Launcher) -> Result<Arc<Interpreter>, Error> {
+        let language = language.runs_as();
         let (program, settings, asked) = (&language.require_interpreter()?.program, &*host.settings, Instant::now());
         self.writable.add_policy(&settings.policy, settings);
         let Trusted { program: launcher, venv } =
@@ -174,7 +178,7 @@ fn key(language: Language, program: &Program, launcher: &Path, chooses: bool) ->
     let variables: BTreeMap<_, _> = variables.collect();
     let user_packages = std::env::home_dir().map(|home| home.join(".local/lib")).filter(|folder| folder.exists());
     hash.update(format!("{launcher:?} {chooses} {variables:?} {user_packages:?} {:?}", std::env::var_os(LIBRARY_PATH)));
-    for text in program.compiled_files.iter().map(|file| file.text).chain(program.probe_arguments.iter().copied()) {
+    for text in program.files_to_compile().map(|file| file.text).chain(program.probe_arguments.iter().copied()) {
         hash.update(text);
     }
     format!("{language}-{}", crate::hex(&hash.finalize()[..16]))
@@ -203,8 +207,11 @@ fn parse(report: &[u8], program: &Program, launcher: &Path) -> Option<Interprete
     let (facts, mut compiled) = facts.split_at(memchr::memchr(b'\n', facts)? + 1);
     let mut interpreter: Interpreter = serde_json::from_slice(facts).ok()?;
     for (name, size) in std::mem::take(&mut interpreter.sizes) {
-        interpreter.wrapper.push((name, compiled.split_off(..size)?.to_vec()));
+        let is_for_cells = program.compiled_cell_files.iter().any(|file| name.starts_with(file.name));
+        let files = if is_for_cells { &mut interpreter.cell_files } else { &mut interpreter.wrapper };
+        files.push((name, compiled.split_off(..size)?.to_vec()));
     }
+    interpreter.cell_files.extend(program.plain_cell_files.iter().map(|file| (file.name.into(), file.text.into())));
     interpreter.wrapper.extend(program.plain_files.iter().map(|file| (file.name.into(), file.text.into())));
     // Only the folders that the interpreter loads from, since a call gets none of the host's variables.
     let is_used = |folder: &&str| fs::canonicalize(folder).is_ok_and(|real| interpreter.libraries.contains(&real));

@@ -8,11 +8,13 @@ pub(crate) mod interpreter;
 pub(crate) mod lacks;
 mod probe;
 pub(crate) mod program;
+pub(crate) mod proxied;
 pub(crate) mod shortage;
 pub(crate) mod sizing;
 pub(crate) mod system;
 pub(crate) mod toolbox;
 pub(crate) mod toolchains;
+mod tunnel;
 mod writable;
 
 use std::sync::Arc;
@@ -73,7 +75,7 @@ impl Launcher {
         limit: Duration,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        let limit = limit.max(LEAST_PROBE_TIME);
+        let (language, limit) = (language.runs_as(), limit.max(LEAST_PROBE_TIME));
         let silent = async {
             loop {
                 tokio::time::sleep(limit).await;

@@ -53,7 +53,7 @@ pub(super) fn run(program: &Program, launcher: &Path, host: &Launcher) -> Result
     drop((their_input, their_output, their_errors));
     tree.limit_time(PATIENCE);
 
-    let sources: BTreeMap<_, _> = program.compiled_files.iter().map(|file| (file.name, file.text)).collect();
+    let sources: BTreeMap<_, _> = program.files_to_compile().map(|file| (file.name, file.text)).collect();
     let sources = serde_json::to_vec(&sources).map_err(|why| failed(why.into()))?;
     let (end, [output, errors]) = converse(&tree, (input, &sources), [output, errors]).map_err(failed)?;
     Ok(match end {

@@ -7,6 +7,8 @@ use std::sync::LazyLock;
 
 use handler_sandbox::Network;
 
+use crate::settings::proxy::may_inherit;
+
 /// Parts of `/usr` and `/usr/local`. Not the whole: images keep applications and their secrets in `/usr/src`.
 const INSTALLED: [&str; 9] = ["bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "include", "games"];
 
@@ -41,6 +43,15 @@ pub(crate) fn paths(network: Network) -> impl Iterator<Item = PathBuf> {
     installed.chain(SHARED.iter().chain(for_network).map(PathBuf::from)).chain(FOR_JAVA.iter().cloned())
 }
 
+/// The host's variables, without those that hold its credentials: its tokens and keys, and an OTLP receiver's.
+pub(crate) fn inherited() -> impl Iterator<Item = (OsString, OsString)> {
+    std::env::vars_os().filter(|(name, value)| {
+        let (name, value) = (name.as_encoded_bytes(), value.as_encoded_bytes());
+        let is_login = name.ends_with(b"_HEADERS") || (name.ends_with(b"_ENDPOINT") && value.contains(&b'@'));
+        !(name.starts_with(b"HANDLER_") || (name.starts_with(b"OTEL_") && is_login))
+    })
+}
+
 /// The environment before the policy's own variables. `programs` goes first on its `PATH`.
 pub(crate) fn environment(inherit: bool, network: Network, programs: Option<&Path>) -> BTreeMap<OsString, OsString> {
     let system = ["/usr/local/bin", "/usr/bin", "/bin"].map(Path::new);
@@ -48,8 +59,7 @@ pub(crate) fn environment(inherit: bool, network: Network, programs: Option<&Pat
     let path = std::env::join_paths(folders).or_else(|_| std::env::join_paths(system)).unwrap_or_default();
     let mut env = BTreeMap::from([("PATH".into(), path), ("LANG".into(), "C.UTF-8".into())]);
     if inherit {
-        // These hold the server's token.
-        env.extend(std::env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(b"HANDLER_")));
+        env.extend(inherited().filter(|(_, value)| may_inherit(value, network == Network::Gated)));
     }
     if network == Network::Gated {
         // Look-ups go over TCP, where the gate answers them, and for the name as given.

@@ -89,6 +89,21 @@ impl Toolchains {
         }
         Self { read: found.read, env: found.env, crates }
     }
+
+    /// Narrows a version manager's installations to their programs. Their other files may hold a registry's password.
+    pub(crate) fn without_settings(mut self) -> Self {
+        let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let is_whole = |path: &PathBuf| path.ends_with("versions") || path.ends_with("installs");
+        for folder in Vec::from_iter(self.read.extract_if(.., is_whole)) {
+            let versions = match folder.ends_with("installs") {
+                true => Vec::from_iter(entries(folder).flat_map(entries)),
+                false => Vec::from_iter(entries(folder)),
+            };
+            let parts = versions.iter().flat_map(|top| BESIDE_BIN.iter().chain(&["bin"]).map(|name| top.join(name)));
+            self.read.extend(parts.filter(|part| part.symlink_metadata().is_ok_and(|it| it.is_dir())));
+        }
+        self
+    }
 }
 
 impl Search {

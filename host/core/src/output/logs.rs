@@ -68,7 +68,8 @@ struct State {
     finished: bool,
 }
 
-struct Log {
+/// One stream: its start and its end, within a limit.
+pub(crate) struct Log {
     masker: Masker,
     /// The start of a character whose other bytes have not come yet.
     partial: Vec<u8>,
@@ -82,9 +83,7 @@ impl Logs {
     pub(crate) fn new(policy: &Policy, live: Live) -> Self {
         let masker = Masker::new(policy);
         let limit = usize::try_from(policy.limits.max_log).unwrap_or(usize::MAX);
-        let log =
-            |masker| Log { masker, partial: Vec::new(), head: Vec::new(), tail: VecDeque::new(), limit, left_out: 0 };
-        let logs = [log(masker.clone()), log(masker)];
+        let logs = [Log::new(masker.clone(), limit), Log::new(masker, limit)];
         let state =
             State { logs, warnings: Vec::new(), live, unread: VecDeque::new(), unread_bytes: 0, finished: false };
         Self(Arc::new(Shared { state: Mutex::new(state), written: Notify::new(), read: Notify::new() }))
@@ -93,14 +92,7 @@ impl Logs {
     /// Adds to a log. It never waits; a writer of whole logs waits for [`Self::room`] first.
     pub(crate) fn write(&self, stream: LogStream, bytes: &[u8]) {
         let mut state = lock(&self.0.state);
-        let log = &mut state.logs[stream as usize];
-        let mut text = std::mem::take(&mut log.partial);
-        if log.masker.is_empty() {
-            text.extend_from_slice(bytes);
-        } else {
-            text.extend(log.masker.push(bytes));
-        }
-        log.partial = text.split_off(whole_characters(&text));
+        let text = state.logs[stream as usize].decode(bytes);
         state.record(stream, &text);
         self.0.written.notify_one();
     }
@@ -206,6 +198,40 @@ impl State {
 }
 
 impl Log {
+    pub(crate) fn new(masker: Masker, limit: usize) -> Self {
+        Self { masker, partial: Vec::new(), head: Vec::new(), tail: VecDeque::new(), limit, left_out: 0 }
+    }
+
+    /// Gives the masked text, as far as it is in whole characters.
+    fn decode(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let mut text = std::mem::take(&mut self.partial);
+        if self.masker.is_empty() {
+            text.extend_from_slice(bytes);
+        } else {
+            text.extend(self.masker.push(bytes));
+        }
+        self.partial = text.split_off(whole_characters(&text));
+        text
+    }
+
+    /// Takes more of the stream, and gives what that adds to its start.
+    pub(crate) fn push(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let mut text = self.decode(bytes);
+        let in_head = self.keep(&text);
+        text.truncate(in_head);
+        text
+    }
+
+    /// Gives all that [`Self::push`] has not, and whether any was left out. It then starts anew.
+    pub(crate) fn take_rest(&mut self) -> (Vec<u8>, bool) {
+        let mut text = [std::mem::take(&mut self.partial), self.masker.finish()].concat();
+        let in_head = self.keep(&text);
+        text.truncate(in_head);
+        text.extend(self.take_tail());
+        self.head = Vec::new();
+        (text, std::mem::take(&mut self.left_out) > 0)
+    }
+
     /// Keeps what the limit allows, and says how many bytes went to the head.
     fn keep(&mut self, text: &[u8]) -> usize {
         let head_is_open = self.tail.is_empty() && self.left_out == 0;

@@ -8,6 +8,7 @@ pub(crate) mod logs;
 pub(crate) mod mask;
 pub(crate) mod names;
 mod outcome;
+mod redact;
 
 pub use self::check::{Check, EnvCheck};
 pub use self::logs::{LogChunk, LogStream};

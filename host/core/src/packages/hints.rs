@@ -5,13 +5,14 @@ use super::metadata::has_block;
 use crate::language::Requirement;
 use crate::{Hint, Language, Remedy, Runtime};
 
-/// `set` is the one that the source ran with.
+/// `set` is the one that the source ran with. `has_manifest` says that it has a manifest, or a folder for one.
 pub(crate) fn for_missing_module(
     module: &str,
     language: Language,
     source: &[u8],
     runtime: Runtime,
     set: Option<&Set>,
+    has_manifest: bool,
 ) -> Option<Hint> {
     let (interpreter, wasi) = (language.interpreter()?, runtime == Runtime::Wasi);
     let contents = set.map(|set| &set.record.contents);
@@ -34,6 +35,9 @@ pub(crate) fn for_missing_module(
     }
     if has_block(sign, source) {
         hint.remedies.push(Remedy::Declare(format!("add \"{name}\" to the source's dependencies")));
+    } else if has_manifest {
+        let file = interpreter.packages.manifest.usual_file;
+        hint.remedies.extend([Remedy::Declare(format!("add \"{name}\" to its {file}")), Remedy::Package(name)]);
     } else {
         let block = format!("{sign} /// script\n{sign} dependencies = [\"{name}\"]\n{sign} ///");
         hint.remedies.extend([Remedy::Package(name), Remedy::Declare(format!("start the source with:\n{block}"))]);
@@ -50,10 +54,17 @@ impl Set {
         let name =
             skipped.find(|name| mentions(&format!("/node_modules/{name}/")) && SYMPTOMS.into_iter().any(mentions))?;
         let cause = format!("the install script of {name} was skipped, as no package's code runs during an install");
-        let remedies = [
-            "use a package that ships its native code ready-made",
-            "install it with npm beside the handler, grant that folder, and stop declaring it",
-        ];
-        Some(Hint::new(cause, remedies.map(Remedy::advice)))
+        Some(Hint::new(cause, [Remedy::Build, Remedy::advice("use a package that ships its native code ready-made")]))
+    }
+
+    /// A sentence for each package that is older than it would be with builds.
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
+        self.record.contents.passed_over.iter().filter_map(|(name, newest)| {
+            let chosen = self.resolved().get(name)?;
+            Some(format!(
+                "{name} {chosen} was installed and not {newest}, as its newer versions need a package that has no \
+                 wheel. `--build` builds such packages, in the process runtime."
+            ))
+        })
     }
 }

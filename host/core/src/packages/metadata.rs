@@ -1,10 +1,11 @@
-//! The packages and the style that a source declares: in a PEP 723 block, or for JavaScript in the same block behind `//`.
+//! What a source declares: in a PEP 723 block, or for JavaScript in the same block behind `//`.
 
 use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 use serde::Deserialize;
 
+use crate::language::manifest::{Options, chosen_source};
 use crate::{Error, Language, Style};
 
 const OPENING: &str = "/// script";
@@ -13,9 +14,10 @@ const MAX_BLOCK: usize = 64 << 10;
 static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(OPENING));
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "kebab-case")]
 struct Block {
     dependencies: Vec<String>,
+    requires_python: Option<toml::Value>,
     tool: Tools,
 }
 
@@ -23,12 +25,7 @@ struct Block {
 #[serde(default)]
 struct Tools {
     uv: Option<toml::Value>,
-    handler: Own,
-}
-
-#[derive(Default, Deserialize)]
-struct Own {
-    style: Option<Style>,
+    handler: Options<Style>,
 }
 
 /// The source's `dependencies`, unchecked.
@@ -36,9 +33,10 @@ pub(super) fn declared(language: Language, source: &[u8]) -> Result<Vec<String>,
     Ok(block(language, source)?.dependencies)
 }
 
-/// The `style` under `[tool.handler]`.
-pub(crate) fn declared_style(language: Language, source: &[u8]) -> Result<Option<Style>, Error> {
-    Ok(block(language, source)?.tool.handler.style)
+/// What stands under `[tool.handler]`, and the block's `requires-python`.
+pub(crate) fn declared_options(language: Language, source: &[u8]) -> Result<(Options<Style>, Option<String>), Error> {
+    let Block { tool, requires_python, .. } = block(language, source)?;
+    Ok((tool.handler, requires_python.as_ref().and_then(toml::Value::as_str).map(str::to_owned)))
 }
 
 /// A source without a block costs one search.
@@ -71,10 +69,7 @@ fn block(language: Language, source: &[u8]) -> Result<Block, Error> {
         let line = start + 1 + memchr::memchr_iter(b'\n', before).count();
         invalid(line, &format!("is not valid: {}", why.message()))
     })?;
-    // To pass over these would install whatever the usual registry has under the same name.
-    let for_uv = block.tool.uv.as_ref().and_then(toml::Value::as_table);
-    let names_a_source = |key: &&String| key.contains("index") || ["sources", "find-links"].contains(&key.as_str());
-    if let Some(key) = for_uv.and_then(|table| table.keys().find(names_a_source)) {
+    if let Some(key) = block.tool.uv.as_ref().and_then(toml::Value::as_table).and_then(chosen_source) {
         return Err(invalid(
             start,
             &format!("sets tool.uv.{key}, but a source cannot choose where packages come from"),

@@ -1,12 +1,16 @@
 //! Third-party packages: which a call wants, and the cached set that holds them.
 
+mod allowed;
+mod build;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod hints;
 mod install;
 pub(crate) mod local;
+mod manifests;
 mod metadata;
 mod store;
+mod wanted;
 mod wasi;
 
 use std::collections::HashMap;
@@ -21,94 +25,42 @@ use tokio_util::task::TaskTracker;
 
 pub(crate) use self::hints::for_missing_module;
 use self::install::Install;
-pub(crate) use self::metadata::declared_style;
+pub(crate) use self::manifests::Manifests;
+pub(crate) use self::metadata::declared_options;
 pub use self::store::PackageSet;
-pub(crate) use self::store::Set;
 use self::store::Store;
+pub(crate) use self::store::{Set, check_private};
+pub(crate) use self::wanted::Wanted;
 pub(crate) use self::wasi::Preparer;
-use crate::language::{PackageRules, Requirement};
+use crate::language::PackageRules;
 use crate::launch::Launcher;
-use crate::policy::ceiling::PackageAccess;
-use crate::settings::Settings;
-use crate::{Error, Language, Remedy, Request, Runtime, lock};
+use crate::{Error, Language, Remedy, Runtime, lock};
 
-const MAX_REQUIREMENTS: usize = 100;
 const INSTALLS_AT_ONCE: usize = 4;
-
-/// The checked packages of one call, the base set included.
-pub(crate) struct Wanted {
-    language: Language,
-    runtime: Runtime,
-    requirements: Vec<Requirement>,
-    may_install: bool,
-}
-
-impl Wanted {
-    /// Nothing if the call has no packages. For one name, the request beats the source, which beats the base set.
-    pub(crate) fn by(request: &Request, runtime: Runtime, settings: &Settings) -> Result<Option<Self>, Error> {
-        let language = request.language;
-        let declared = metadata::declared(language, &request.source)?;
-        let base = settings.base_packages.iter().filter(|(of, _)| *of == language).map(|(_, text)| text);
-        if declared.len() + request.packages.len() > MAX_REQUIREMENTS {
-            return Err(Error::invalid_request(format!("a call can name at most {MAX_REQUIREMENTS} packages")));
-        }
-        let parse = |text: &String| Requirement::parse(language, text);
-        let base = base.map(parse).collect::<Result<Vec<_>, _>>()?;
-        let mut requirements = base.clone();
-        for layer in [&declared, &request.packages] {
-            let mut layer = layer.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
-            // A bare name is content with whichever version is already asked for.
-            layer.retain(|new| !new.detail.is_empty() || requirements.iter().all(|old| old.name != new.name));
-            requirements.retain(|old| layer.iter().all(|new| new.name != old.name));
-            requirements.extend(layer);
-        }
-        requirements.sort();
-        requirements.dedup();
-        let beyond_base: Vec<_> = requirements.iter().filter(|it| !base.contains(it)).cloned().collect();
-        if request.package_access == PackageAccess::BaseOnly && !beyond_base.is_empty() {
-            let key = language.require_interpreter()?.packages.base_setting;
-            return Err(refusal(&beyond_base, Remedy::Set { key, to: "a list that holds them" }));
-        }
-        if let Some([one, other]) = requirements.windows(2).find(|pair| pair[0].name == pair[1].name)
-            && language.interpreter().is_some_and(|interpreter| !interpreter.packages.may_repeat)
-        {
-            return Err(Error::invalid_request(format!("{} and {} name one package twice", one.text(), other.text())));
-        }
-        let may_install = request.package_access == PackageAccess::Install || beyond_base.is_empty();
-        Ok((!requirements.is_empty()).then_some(Self { language, runtime, requirements, may_install }))
-    }
-}
-
-fn names(requirements: &[Requirement]) -> String {
-    requirements.iter().map(Requirement::text).collect::<Vec<_>>().join(", ")
-}
-
-/// `instead` is the operator's way to provide them without allowing every install.
-fn refusal(requirements: &[Requirement], instead: Remedy) -> Error {
-    Error::denied(format!("this host does not install packages, and the call needs {}", names(requirements)))
-        .with_remedies([instead, Remedy::Set { key: "grantable.install", to: "true" }])
-}
 
 /// A set as the cache knows it.
 #[derive(Clone)]
 struct Order {
     rules: &'static PackageRules,
-    language: Language,
-    runtime: Runtime,
-    requirements: Vec<Requirement>,
+    wanted: Wanted,
     target: String,
     key: String,
     store: Store,
 }
 
 impl Order {
-    fn names(&self) -> String {
-        names(&self.requirements)
-    }
-
     fn cache_error(&self, why: &io::Error) -> Error {
         cache_error(&self.store, why)
     }
+}
+
+/// `identity` is all about the interpreter that decides which files fit.
+fn key(wanted: &Wanted, identity: &str, build: bool) -> String {
+    let mut content = format!("{}\n{}\n{identity}\n{}", store::FORMAT, std::env::consts::ARCH, wanted.list());
+    // A set that has neither keeps the key that it has always had.
+    content.extend(wanted.lock().map(|lock| format!("\nlock {}", lock.digest)));
+    content.extend(build.then_some("\nbuild"));
+    crate::hex(&Sha256::digest(content)[..store::KEY_LENGTH / 2])
 }
 
 fn cache_error(store: &Store, why: &io::Error) -> Error {
@@ -201,22 +153,26 @@ impl Packages {
     ///
     /// A program needs [`Set::folder`] among its readable paths, and [`Set::search_path`] in its environment.
     pub(crate) async fn provide(self: &Arc<Self>, wanted: Wanted) -> Result<Arc<Set>, Error> {
-        let Wanted { language, runtime, requirements, may_install } = wanted;
-        let rules = &language.require_interpreter()?.packages;
-        let (target, identity) = self.target(language, rules, runtime).await?;
-        let content = format!("{}\n{}\n{identity}\n{}", store::FORMAT, std::env::consts::ARCH, names(&requirements));
-        let key = crate::hex(&Sha256::digest(content)[..store::KEY_LENGTH / 2]);
-        let order = Order { rules, language, runtime, requirements, target, key, store: self.store()? };
+        let rules = &wanted.language.require_interpreter()?.packages;
+        let (target, identity) = self.target(wanted.language, rules, wanted.runtime).await?;
+        let order = Order { rules, target, key: key(&wanted, &identity, wanted.build), wanted, store: self.store()? };
         if let Some(set) = self.find(&order)? {
             return Ok(set);
         }
-        if !may_install {
-            return Err(refusal(&order.requirements, Remedy::InstallAhead));
+        if !order.wanted.may_install {
+            // The operator may have installed it ahead, with or without builds.
+            let other = Order { key: key(&order.wanted, &identity, !order.wanted.build), ..order };
+            return self.find(&other)?.ok_or_else(|| other.wanted.refusal(Remedy::InstallAhead));
         }
         self.launcher.settings.check_execution()?;
         let pending = self.join_or_start(order);
         let result = pending.result.clone().wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
         result.unwrap_or_else(|| Err(Error::internal("the install's task failed")))
+    }
+
+    /// As [`Self::provide`], but it installs nothing.
+    pub(crate) async fn cached(self: &Arc<Self>, wanted: Wanted) -> Option<Arc<Set>> {
+        self.provide(Wanted { may_install: false, ..wanted }).await.ok()
     }
 
     /// What a set is installed for: in words, and as all that decides which files fit.

@@ -33,6 +33,8 @@ pub(super) struct Contents {
     pub(super) native: BTreeMap<String, Vec<String>>,
     /// The npm packages whose install scripts were not run.
     pub(super) skipped_scripts: Vec<String>,
+    /// The packages whose newest version would have needed a build, and that version.
+    pub(super) passed_over: BTreeMap<String, String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -133,7 +135,7 @@ impl Store {
             }
             opened => opened?,
         };
-        self.check_private()?;
+        check_private(&self.0)?;
         let is_in_place = || Some(path.metadata().ok()?.ino() == hold.metadata().ok()?.ino());
         // A listing or a prune has the lock for a moment only.
         hold.lock_shared()?;
@@ -152,19 +154,10 @@ impl Store {
         Ok(Some(Set { rules, record, files, hold, has_startup_files, writable: false }))
     }
 
-    /// Whoever can write here chooses the code that sees every call's input and secrets.
-    fn check_private(&self) -> io::Result<()> {
-        let folder = self.0.metadata()?;
-        if folder.mode() & 0o022 != 0 || ![0, rustix::process::geteuid().as_raw()].contains(&folder.uid()) {
-            return Err(io::Error::other("other users can write to it"));
-        }
-        Ok(())
-    }
-
     /// The sole right to build or remove a set, unless somebody has it.
     pub(super) fn claim(&self, key: &str) -> io::Result<Option<Claim>> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-        self.check_private()?;
+        check_private(&self.0)?;
         let folder = self.0.canonicalize()?.join(key);
         let lock = File::create(folder.with_extension("lock"))?;
         // The last holder removes the file, and a lock on a removed file excludes nobody.
@@ -203,20 +196,34 @@ impl Store {
 
     /// Also clears away what interrupted installs left.
     pub(super) fn prune(&self, unused_for: Duration) -> io::Result<Vec<PackageSet>> {
-        let mut removed = Vec::new();
-        for key in self.keys()? {
-            let Some(claim) = self.claim(&key)? else { continue };
-            claim.clear()?;
-            match self.inspect(&key) {
-                Some((set, _)) if set.in_use || set.last_used.elapsed().unwrap_or_default() < unused_for => {}
-                found => {
-                    claim.set_aside()?;
-                    removed.extend(found.map(|(set, _)| set));
-                }
-            }
-            claim.clear()?;
+        let is_old = |set: &PackageSet| set.last_used.elapsed().unwrap_or_default() >= unused_for;
+        self.keys()?.iter().filter_map(|key| self.remove_if(key, is_old).transpose()).collect()
+    }
+
+    /// Removes the least recently used sets until the others fit in `limit` bytes, or only sets in use are left.
+    pub(super) fn trim(&self, limit: u64) -> io::Result<()> {
+        let mut sets = self.list()?;
+        let mut total: u64 = sets.iter().map(|set| set.bytes).sum();
+        while total > limit
+            && let Some(oldest) = sets.pop()
+        {
+            total -= self.remove_if(&oldest.id, |_| true)?.map_or(0, |_| oldest.bytes);
         }
-        Ok(removed)
+        Ok(())
+    }
+
+    /// Leaves alone a set that is in use or being installed.
+    fn remove_if(&self, key: &str, may_go: impl Fn(&PackageSet) -> bool) -> io::Result<Option<PackageSet>> {
+        let Some(claim) = self.claim(key)? else { return Ok(None) };
+        claim.clear()?;
+        let removed = match self.inspect(key) {
+            Some((set, _)) if set.in_use || !may_go(&set) => None,
+            found => {
+                claim.set_aside()?;
+                found.map(|(set, _)| set)
+            }
+        };
+        claim.clear().map(|()| removed)
     }
 }
 
@@ -266,6 +273,15 @@ impl Drop for Claim {
         let _ = fs::remove_dir_all(&self.partial);
         let _ = fs::remove_file(self.folder.with_extension("lock"));
     }
+}
+
+/// Whoever can write to a cache chooses the code that sees every call's input and secrets.
+pub(crate) fn check_private(folder: &Path) -> io::Result<()> {
+    let folder = folder.metadata()?;
+    if folder.mode() & 0o022 != 0 || ![0, rustix::process::geteuid().as_raw()].contains(&folder.uid()) {
+        return Err(io::Error::other("other users can write to it"));
+    }
+    Ok(())
 }
 
 fn unless_missing(done: io::Result<()>) -> io::Result<()> {

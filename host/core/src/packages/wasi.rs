@@ -59,7 +59,7 @@ async fn run(
     policy.limits =
         Limits { timeout: packages.launcher.settings.install_timeout, memory: 2 << 30, ..Limits::default() };
     let source = order.rules.wasi_preparer.map_or("", |file| file.text);
-    let request = Request::new(order.language, source).input(Json::from_value(&input)?).policy(policy);
+    let request = Request::new(order.wanted.language, source).input(Json::from_value(&input)?).policy(policy);
     match packages.preparer.run(request, Arc::new(set), stop.clone()).await {
         Ok(value) => value.ok_or_else(|| Error::internal("preparing packages gave no result")),
         Err(error) if matches!(error.kind, ErrorKind::Cancelled | ErrorKind::Unavailable) => Err(error),

@@ -3,6 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
+use super::net_grant;
 use crate::{Error, Grants, Limits, NetGrant, Policy, Remedy, Runtime};
 
 /// What a caller may ask for, in a [`crate::RequestBody`], a script or a session, beyond the operator's [`Policy`].
@@ -24,12 +25,25 @@ pub struct Ceiling {
     /// Whether a request may have packages installed. No by default: it then gets the host's base packages, and a
     /// named handler also gets the set that it declares, if that is in the cache.
     pub allow_install: bool,
+    /// Whether a request may ask for its packages to be built. No by default.
+    pub allow_build: bool,
+    /// The only packages that a caller may name, each with or without versions, as in `pandas`, `pydantic>=2` or
+    /// `npm:lodash`. By default it may name any.
+    pub packages: Option<Vec<String>>,
+    /// Whether a request may bring its own source. Yes by default.
+    pub allow_inline: bool,
+    /// Whether a caller may run scripts in a workspace. Yes by default.
+    pub allow_scripts: bool,
+    /// Whether a caller may use sessions. Yes by default.
+    pub allow_sessions: bool,
 }
 
 /// Which packages a caller may have.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum PackageAccess {
     Install,
+    /// As far as the list in the request's ceiling goes.
+    Listed,
     /// The operator's own source gets what the operator has installed.
     Cached,
     /// A stranger could read a private package by guessing its name, so the cache is closed too.
@@ -46,6 +60,11 @@ impl Default for Ceiling {
             runtimes: vec![Runtime::Process, Runtime::Wasi],
             allow_reuse: false,
             allow_install: false,
+            allow_build: false,
+            packages: None,
+            allow_inline: true,
+            allow_scripts: true,
+            allow_sessions: true,
         }
     }
 }
@@ -71,7 +90,12 @@ impl Ceiling {
                 hosts().next().is_some() && wanted.iter().all(|host| host.parse().is_ok_and(reaches))
             }
             Remedy::AnyHost => reaches(NetGrant::any()),
-            Remedy::Package(_) | Remedy::Declare(_) => self.allow_install,
+            Remedy::Package(name) => {
+                let names_it = |entry: &String| entry.trim_start_matches("npm:").starts_with(name.as_str());
+                self.allow_install && self.packages.as_ref().is_none_or(|list| list.iter().any(names_it))
+            }
+            Remedy::Declare(_) => self.allow_install && self.packages.is_none(),
+            Remedy::Build => self.allow_build && self.allow_install,
             Remedy::MoreTime(now) => *now < self.max_timeout.max(policy.limits.timeout),
             Remedy::MoreMemory(now) => *now < self.max_memory.unwrap_or(0).max(policy.limits.memory),
             Remedy::UseProcess => self.runtimes.contains(&Runtime::Process),
@@ -87,6 +111,35 @@ impl Ceiling {
             | Remedy::InstallAhead
             | Remedy::CheckMachine => false,
         }
+    }
+
+    /// Gives a policy these hosts in place of its own, if each lies within its own or the grantable ones.
+    pub fn set_hosts(&self, policy: &mut Policy, net: Vec<NetGrant>) -> Result<(), Error> {
+        let Grants { net, through_public, .. } = self.admit_grants(Grants { net, ..Grants::default() }, policy)?;
+        (policy.grants.net, policy.grants.through_public) = (net, through_public);
+        Ok(())
+    }
+
+    /// Gives a policy this memory limit, cut to the cap.
+    pub fn set_memory(&self, policy: &mut Policy, bytes: u64) {
+        self.cut_limits(&mut policy.limits, None, Some(bytes));
+    }
+
+    /// Which packages a caller's own code may have.
+    pub(crate) fn package_access(&self) -> PackageAccess {
+        match (self.allow_install, &self.packages) {
+            (false, _) => PackageAccess::BaseOnly,
+            (true, Some(_)) => PackageAccess::Listed,
+            (true, None) => PackageAccess::Install,
+        }
+    }
+
+    pub(crate) fn check_inline(&self) -> Result<(), Error> {
+        self.allow_inline.then_some(()).ok_or_else(|| Error::denied("this caller may not send its own code"))
+    }
+
+    pub(crate) fn check_sessions(&self) -> Result<(), Error> {
+        self.allow_sessions.then_some(()).ok_or_else(|| Error::denied("this caller may not use sessions"))
     }
 
     pub(crate) fn check_runtime(&self, runtime: Runtime) -> Result<(), Error> {
@@ -130,6 +183,7 @@ impl Ceiling {
             return Err(refusal("grantable.net", &wider.to_string()));
         }
         let mut admitted = Grants { net: wanted.net, ..Grants::default() };
+        admitted.through_public = net_grant::through_public(&admitted.net, own.net.iter().chain(&grantable.net));
         let mut resolved = Vec::new();
         for (paths, roots, key, list) in [
             (wanted.read, &readable, "grantable.read", &mut admitted.read),

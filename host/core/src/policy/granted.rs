@@ -114,7 +114,7 @@ impl Granted {
         blocking(move || Self::resolve(&policy)).await
     }
 
-    /// Adds a file of the host's choosing, to be read.
+    /// Adds a file or folder of the host's choosing, to be read.
     pub(crate) fn add_file(&mut self, path: &Path) -> Result<(), Error> {
         let file = locate(path, false, &Policy::default())?;
         if file.is_unmade() {

@@ -132,6 +132,9 @@ pub struct Grants {
     /// Where a caller's paths led when they were checked against the ceiling. They may lead nowhere else.
     #[serde(skip)]
     pub(crate) resolved: Vec<(PathBuf, PathBuf)>,
+    /// The hosts that a caller named and that only the operator's `public` allows. A proxy treats them as `public`.
+    #[serde(skip)]
+    pub(crate) through_public: Vec<NetGrant>,
 }
 
 /// How much a call may use. Sizes are in bytes.
@@ -142,6 +145,8 @@ pub struct Limits {
     pub timeout: Duration,
     /// How long a cancelled or timed-out call has between `SIGTERM` and the kill. None by default.
     pub grace: Duration,
+    /// Processor time of a call's or a script's whole process tree. Waiting takes none. No limit by default.
+    pub cpu_time: Option<Duration>,
     /// Memory in use by the whole process tree. 512 MiB.
     pub memory: u64,
     /// Processes and threads at one time. 256.
@@ -174,6 +179,7 @@ impl Default for Limits {
         Self {
             timeout: Duration::from_secs(60),
             grace: Duration::ZERO,
+            cpu_time: None,
             memory: 512 << 20,
             processes: 256,
             scratch: 1 << 30,
@@ -218,6 +224,12 @@ pub struct Policy {
     pub runtime: Runtime,
     /// The calling convention of a handler for which neither the request nor the source names one.
     pub style: Option<Style>,
+    /// The function to call, if neither the request nor the source names one.
+    pub entry: Option<String>,
+    /// Whether inputs are checked against their handlers' schemas, unless the request or the source says.
+    pub typed: bool,
+    /// Whether packages may run their build and install scripts, in a sandbox, unless the request says.
+    pub build: bool,
     /// Which layers confine a process.
     pub sandbox: SandboxMode,
     /// The protections without which a call is `unavailable`. If unset: `files`, `network` and `kill_tree`, or
@@ -231,7 +243,7 @@ pub struct Policy {
     pub env: BTreeMap<String, String>,
     /// Environment variables whose values are masked in logs and errors.
     pub secrets: BTreeMap<String, Secret>,
-    /// Whether the call sees this process's environment variables.
+    /// Whether the call sees this process's environment variables, except `HANDLER_*` and `OTEL_*_HEADERS`.
     pub inherit_env: bool,
     /// Whether the scratch folder outlives the call.
     pub keep: bool,
@@ -272,6 +284,14 @@ impl Policy {
     #[must_use]
     pub fn with_grace(mut self, grace: Duration) -> Self {
         self.limits.grace = grace;
+        self
+    }
+
+    /// Limits the processor time that a call's threads and processes take together. Past it, the call is a `timeout`
+    /// with the type `CpuLimit`.
+    #[must_use]
+    pub fn with_cpu_time(mut self, time: Duration) -> Self {
+        self.limits.cpu_time = Some(time);
         self
     }
 
@@ -332,6 +352,9 @@ impl Policy {
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
+        if self.limits.cpu_time == Some(Duration::ZERO) {
+            return Err(Error::invalid_request("the limit on processor time must be above 0"));
+        }
         for (name, value) in self.variables() {
             if name.is_empty() || name.contains(['=', '\0']) {
                 return Err(Error::invalid_request(format!("{name:?} cannot be the name of an environment variable")));

@@ -38,6 +38,10 @@ impl NetGrant {
         Self { hosts: Hosts::Public, port: None }
     }
 
+    pub(crate) fn has_port(&self, port: u16) -> bool {
+        self.port.is_none_or(|own| own == port)
+    }
+
     /// Whether this grant allows everything that `other` does.
     pub(crate) fn includes(&self, other: &Self) -> bool {
         let hosts = match (&self.hosts, &other.hosts) {
@@ -51,6 +55,12 @@ impl NetGrant {
         };
         hosts && (self.port.is_none() || self.port == other.port)
     }
+}
+
+/// Those of the `wanted` grants that no `allowed` one includes, apart from `public`.
+pub(super) fn through_public<'a>(wanted: &[NetGrant], allowed: impl Iterator<Item = &'a NetGrant>) -> Vec<NetGrant> {
+    let others = Vec::from_iter(allowed.filter(|grant| grant.hosts != Hosts::Public));
+    wanted.iter().filter(|grant| !others.iter().any(|other| other.includes(grant))).cloned().collect()
 }
 
 pub(crate) fn is_localhost(name: &str) -> bool {

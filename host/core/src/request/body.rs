@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer};
 
 use crate::json::decode_text;
 use crate::policy::ceiling::{self, PackageAccess};
-use crate::{Ceiling, Error, Grants, Json, Language, Policy, Remedy, Request, Runtime, Secret, Style};
+use crate::{Ceiling, Error, Grants, Json, Language, Policy, Remedy, Request, Runtime, Secret, Style, TraceContext};
 
 /// Masking takes far more memory than the values do.
 const MAX_SECRET_BYTES: usize = 64 << 10;
@@ -21,7 +21,7 @@ const MAX_SECRET_BYTES: usize = 64 << 10;
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
 #[non_exhaustive]
 pub struct RequestBody {
-    /// `python`, `node` or `wasm`, or an alias.
+    /// `python`, `node`, `typescript`, `shell` or `wasm`, or an alias.
     pub language: Option<String>,
     /// The handler's source; base64 for `wasm`.
     pub source: Option<String>,
@@ -33,14 +33,30 @@ pub struct RequestBody {
     pub input: Option<Json>,
     /// The call's id, with which it can be cancelled.
     pub id: Option<String>,
+    /// The caller's own tags, for logs, traces and history: up to 32, with keys of up to 64 bytes and values of up to 256.
+    pub labels: Option<BTreeMap<String, String>>,
+    /// The W3C trace that the call is part of. It wins over the header of this name.
+    pub traceparent: Option<String>,
+    /// The W3C `tracestate` that goes with `traceparent`.
+    pub tracestate: Option<String>,
     /// Where to run.
     pub runtime: Option<Runtime>,
     /// The time limit, cut to the operator's cap.
     pub timeout_ms: Option<u64>,
     /// How long the call has between `SIGTERM` and the kill, after a cancel or a timeout, cut to the operator's cap.
     pub grace_ms: Option<u64>,
+    /// The limit on the processor time of the call's threads and processes together, cut to the operator's own.
+    pub cpu_ms: Option<u64>,
     /// The calling convention.
     pub style: Option<Style>,
+    /// The function to call.
+    pub entry: Option<String>,
+    /// Whether the input is checked against the handler's schema, and built into its annotated type.
+    pub typed: Option<bool>,
+    /// Files that lie beside the handler, such as its modules and its manifest: their text, by relative path.
+    pub modules: Option<BTreeMap<String, String>>,
+    /// Whether packages may run their build and install scripts, in a sandbox, where the operator allows that.
+    pub build: Option<bool>,
     /// The memory limit, cut to the operator's cap.
     pub memory_bytes: Option<u64>,
     /// Whether any result but an object is `invalid_output`.
@@ -65,6 +81,8 @@ pub struct RequestBody {
     pub return_files: Option<bool>,
     /// A key under which calls with the same source and policy may share a process.
     pub reuse: Option<String>,
+    /// The names of the host functions that the caller will answer. Only a connection to `/v1/connect` can.
+    pub functions: Option<Vec<String>>,
 }
 
 /// Keeps an input of `null` apart from no input.
@@ -92,14 +110,32 @@ impl RequestBody {
         policy: &Policy,
         ceiling: &Ceiling,
     ) -> Result<Request, Error> {
+        if self.functions.as_ref().is_some_and(|names| !names.is_empty()) {
+            return Err(Error::invalid_request("a request that is sent this way cannot answer `functions`")
+                .with_hint("use one of the clients, or the connection protocol at /v1/connect"));
+        }
         let packages = self.packages.take().unwrap_or_default();
+        let modules = self.modules.take().unwrap_or_default();
         let access = match named {
-            _ if ceiling.allow_install => PackageAccess::Install,
-            Some(_) if packages.is_empty() => PackageAccess::Cached,
-            _ => PackageAccess::BaseOnly,
+            Some(_) if packages.is_empty() && modules.is_empty() => match ceiling.allow_install {
+                true => PackageAccess::Install,
+                false => PackageAccess::Cached,
+            },
+            _ => ceiling.check_inline().map(|()| ceiling.package_access())?,
         };
         let mut request = packages.into_iter().fold(self.take_handler(named)?, Request::package);
         request.package_access = access;
+        request.labels.extend(self.labels.take().unwrap_or_default());
+        // Here too, as a server logs the labels of a call that the host refuses.
+        super::labels::check(&request.labels)?;
+        request.trace = self.trace_context()?.or(request.trace);
+        for (path, text) in modules {
+            request = request.module(path, text);
+        }
+        if self.build == Some(true) && !ceiling.allow_build && !policy.build {
+            return Err(Error::denied("this host does not build packages")
+                .with_remedies([Remedy::Set { key: "grantable.build", to: "true" }]));
+        }
         let mut policy = policy.clone();
         if let Some(runtime) = self.runtime {
             policy.runtime = runtime;
@@ -109,6 +145,10 @@ impl RequestBody {
             return Err(Error::invalid_request("timeout_ms and memory_bytes must be above 0"));
         }
         ceiling.cut_limits(&mut policy.limits, self.timeout_ms.map(Duration::from_millis), self.memory_bytes);
+        if self.cpu_ms == Some(0) {
+            return Err(Error::invalid_request("cpu_ms must be above 0"));
+        }
+        policy.limits.cpu_time = self.cpu_ms.map(Duration::from_millis).into_iter().chain(policy.limits.cpu_time).min();
         if let Some(grace) = self.grace_ms {
             policy.limits.grace = Duration::from_millis(grace).min(ceiling.max_grace.max(policy.limits.grace));
         }
@@ -145,12 +185,23 @@ impl RequestBody {
             Some(other) => return Err(Error::invalid_request(format!(r#"nan is "null" or "error", not {other:?}"#))),
         };
         request.style = self.style.or(request.style);
+        request.entry = self.entry.or(request.entry);
+        request.typed = self.typed.or(request.typed);
+        request.build = self.build.or(request.build);
         request.input = self.input;
         request.id = self.id;
         request.reuse = self.reuse;
         request.require_object = self.require_object.unwrap_or(false);
         let request = request.return_files(self.return_files.unwrap_or(true)).policy(policy);
         Ok(Request { ceiling: Some(Arc::new(ceiling.clone())), ..request })
+    }
+
+    fn trace_context(&self) -> Result<Option<TraceContext>, Error> {
+        match (&self.traceparent, self.tracestate.as_deref()) {
+            (Some(parent), state) => parent.parse::<TraceContext>()?.with_tracestate(state.unwrap_or("")).map(Some),
+            (None, Some(_)) => Err(Error::invalid_request("a request that has `tracestate` needs `traceparent`")),
+            (None, None) => Ok(None),
+        }
     }
 
     fn take_handler(&mut self, named: Option<Request>) -> Result<Request, Error> {

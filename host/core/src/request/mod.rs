@@ -1,7 +1,13 @@
 //! One call, as its caller describes it.
 
 mod body;
+mod folder;
+pub(crate) mod functions;
+mod labels;
+pub(crate) mod modules;
+mod trace;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::io::Read;
 use std::panic::AssertUnwindSafe;
@@ -14,12 +20,20 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 pub use self::body::RequestBody;
+use self::functions::Functions;
+use self::modules::Modules;
+pub use self::trace::TraceContext;
 use crate::error::size;
 use crate::json::decode_text;
+use crate::language::manifest::{self, Manifest, Options};
 use crate::output::files::InputFile;
 use crate::policy::ceiling::PackageAccess;
 use crate::{Ceiling, Error, Grants, Json, Language, Policy, Remedy, Runtime, Style};
 
+/// Far past any sensible source limit; it only keeps `/dev/zero` from filling memory.
+const MAX_FILE: u64 = 1 << 30;
+
+type BeforeStart = Box<dyn Fn() -> BoxFuture<'static, Result<(), Error>> + Send + Sync>;
 type Reserve = Box<dyn Fn(u64) -> BoxFuture<'static, Result<(), Error>> + Send + Sync>;
 
 /// A handler and what to call it with. Cloning is cheap: the source and the input are shared.
@@ -29,17 +43,31 @@ pub struct Request {
     pub(crate) language: Language,
     pub(crate) source: Bytes,
     pub(crate) path: Option<PathBuf>,
+    /// The folder that the handler is, which it may read.
+    pub(crate) folder: Option<PathBuf>,
+    pub(crate) modules: Modules,
+    /// The manifest and lock file, from its folder or its modules, and what they say once they have been read.
+    pub(crate) manifest_files: manifest::Files,
+    pub(crate) manifest: Option<Arc<Manifest>>,
     pub(crate) name: Option<String>,
     pub(crate) input: Option<Json>,
     pub(crate) id: Option<String>,
+    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) trace: Option<TraceContext>,
     pub(crate) policy: Option<Arc<Policy>>,
     pub(crate) deadline: Option<Instant>,
     pub(crate) excludes_queue_time: bool,
     pub(crate) reserve: Option<Arc<AssertUnwindSafe<Reserve>>>,
+    pub(crate) before_start: Option<Arc<AssertUnwindSafe<BeforeStart>>>,
     pub(crate) script: bool,
     /// The modules that a script finds imported.
     pub(crate) imported: Vec<String>,
     pub(crate) style: Option<Style>,
+    pub(crate) entry: Option<String>,
+    pub(crate) typed: Option<bool>,
+    pub(crate) build: Option<bool>,
+    /// Whether the handler is only loaded and described.
+    pub(crate) describe: bool,
     pub(crate) client_context: Option<Json>,
     pub(crate) require_object: bool,
     pub(crate) nan_null: bool,
@@ -48,6 +76,7 @@ pub struct Request {
     pub(crate) return_files: bool,
     pub(crate) reuse: Option<String>,
     pub(crate) functions: Vec<String>,
+    pub(crate) own_functions: Functions,
     pub(crate) whole_logs: bool,
     pub(crate) packages: Vec<String>,
     pub(crate) package_access: PackageAccess,
@@ -64,16 +93,27 @@ impl Request {
             language,
             source: Bytes::from(source.into()),
             path: None,
+            folder: None,
+            modules: Modules::default(),
+            manifest_files: manifest::Files::default(),
+            manifest: None,
             name: None,
             input: None,
             id: None,
+            labels: BTreeMap::new(),
+            trace: None,
             policy: None,
             deadline: None,
             excludes_queue_time: false,
             reserve: None,
+            before_start: None,
             script: false,
             imported: Vec::new(),
             style: None,
+            entry: None,
+            typed: None,
+            build: None,
+            describe: false,
             client_context: None,
             require_object: false,
             nan_null: false,
@@ -82,6 +122,7 @@ impl Request {
             return_files: false,
             reuse: None,
             functions: Vec::new(),
+            own_functions: Functions::default(),
             whole_logs: false,
             packages: Vec::new(),
             package_access: PackageAccess::Install,
@@ -92,8 +133,6 @@ impl Request {
 
     /// Reads a handler's file. The language comes from its extension unless one is given.
     pub fn from_file(path: impl AsRef<Path>, language: Option<Language>) -> Result<Self, Error> {
-        // Far past any sensible source limit; it only keeps `/dev/zero` from filling memory.
-        const MOST: u64 = 1 << 30;
         let path = path.as_ref();
         let unreadable = |why: std::io::Error| {
             Error::invalid_request(format!("cannot read {}: {why}", path.display())).caused_by(&why)
@@ -101,10 +140,10 @@ impl Request {
         let file = std::fs::File::open(path).map_err(unreadable)?;
         let language = language.or_else(|| Language::from_path(path)).ok_or_else(|| {
             Error::invalid_request(format!("cannot tell the language of {} from its name", path.display()))
-                .with_remedies([Remedy::advice("end the name in .py, .js or .wasm"), Remedy::NameLanguage])
+                .with_remedies([Remedy::advice("end the name in .py, .js, .ts, .sh or .wasm"), Remedy::NameLanguage])
         })?;
         let mut source = Vec::new();
-        file.take(MOST).read_to_end(&mut source).map_err(unreadable)?;
+        file.take(MAX_FILE).read_to_end(&mut source).map_err(unreadable)?;
         let mut path = std::path::absolute(path).map_err(unreadable)?;
         // A sandbox may lack the folder that a `..` leads out of, and `__file__` would then lead nowhere.
         if let Some((folder, name)) =
@@ -137,6 +176,19 @@ impl Request {
     /// Sets the call's id: up to 128 visible ASCII characters, and not that of a call in flight.
     pub fn id(mut self, id: impl Into<String>) -> Self {
         self.id = Some(id.into());
+        self
+    }
+
+    /// Adds a tag of the caller's own, for the handler's context and for a server's logs, traces and history. A call may
+    /// have 32, each with a key of up to 64 bytes and a value of up to 256.
+    pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.labels.insert(key.into(), value.into());
+        self
+    }
+
+    /// Makes the call part of a distributed trace. The handler gets it in its context, and as `TRACEPARENT`.
+    pub fn trace(mut self, context: TraceContext) -> Self {
+        self.trace = Some(context);
         self
     }
 
@@ -174,6 +226,17 @@ impl Request {
         self
     }
 
+    /// Has the host await this once the call has its slot, before any of its code can run. If it fails, the call ends
+    /// with that error and never starts.
+    pub fn before_start<F>(mut self, step: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(), Error>> + Send + 'static,
+    {
+        let step: BeforeStart = Box::new(move || step().boxed());
+        self.before_start = Some(Arc::new(AssertUnwindSafe(step)));
+        self
+    }
+
     /// Adds a package to those that the source declares: a registry's name and versions, such as `pandas>=2` or
     /// `lodash@4`. The first call that needs a set of packages installs it.
     pub fn package(mut self, package: impl Into<String>) -> Self {
@@ -196,6 +259,32 @@ impl Request {
     /// Sets the calling convention, in place of the one that the source or the policy names.
     pub fn style(mut self, style: Style) -> Self {
         self.style = Some(style);
+        self
+    }
+
+    /// Names the function to call, in place of the one that the source, the policy or the style names.
+    pub fn entry(mut self, function: impl Into<String>) -> Self {
+        self.entry = Some(function.into());
+        self
+    }
+
+    /// Sets whether the input is checked against the handler's schema and built into its annotated type. An input
+    /// that does not fit is `invalid_request`.
+    pub fn typed(mut self, typed: bool) -> Self {
+        self.typed = Some(typed);
+        self
+    }
+
+    /// Sets whether its packages may run their build and install scripts, in a sandbox. The default is the policy's.
+    pub fn build(mut self, build: bool) -> Self {
+        self.build = Some(build);
+        self
+    }
+
+    /// Adds a file that lies beside the handler, such as a module or a manifest. The path is relative, and may have
+    /// folders.
+    pub fn module(mut self, path: impl Into<String>, text: impl Into<String>) -> Self {
+        self.modules.insert(&path.into(), text.into());
         self
     }
 
@@ -254,6 +343,23 @@ impl Request {
         self
     }
 
+    /// Offers a host function to this call alone, as [`crate::HostBuilder::function`] does to every call that allows it.
+    pub fn function<I, O, E, F>(
+        mut self,
+        name: impl Into<String>,
+        function: impl Fn(I) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        I: serde::de::DeserializeOwned,
+        O: serde::Serialize,
+        E: std::fmt::Display,
+        F: Future<Output = Result<O, E>> + Send + 'static,
+    {
+        let name = name.into();
+        self.own_functions.register(name.clone(), function);
+        self.allow_function(name)
+    }
+
     /// Streams the logs of [`crate::Host::start`] past their limit. A slow reader then slows the call.
     pub fn stream_whole_logs(mut self, whole: bool) -> Self {
         self.whole_logs = whole;
@@ -265,12 +371,34 @@ impl Request {
         self.language
     }
 
+    /// The tags that [`label`](Self::label) has added.
+    pub fn labels(&self) -> &BTreeMap<String, String> {
+        &self.labels
+    }
+
+    /// The trace that the call is part of.
+    pub fn trace_context(&self) -> Option<&TraceContext> {
+        self.trace.as_ref()
+    }
+
     pub(crate) fn runtime(&self, policy: &Policy) -> Runtime {
         if self.language == Language::Wasm { Runtime::Wasi } else { policy.runtime }
     }
 
     pub(crate) fn display_name(&self) -> Option<&str> {
-        self.name.as_deref().or_else(|| self.path.as_deref()?.file_stem()?.to_str())
+        let folder = self.folder.as_deref().and_then(Path::file_name);
+        self.name.as_deref().or_else(|| folder.or_else(|| self.path.as_deref()?.file_stem())?.to_str())
+    }
+
+    /// The name of the handler's own file, without its folder.
+    pub(crate) fn file_name(&self) -> &str {
+        let own = self.path.as_deref().and_then(|path| path.file_name()?.to_str());
+        own.unwrap_or(self.language.description().default_filename)
+    }
+
+    /// Whether it comes with files of its own.
+    pub(crate) fn is_project(&self) -> bool {
+        self.folder.is_some() || !self.modules.is_empty()
     }
 
     pub(crate) fn input_text(&self) -> &str {
@@ -281,7 +409,10 @@ impl Request {
     pub(crate) fn validate(&mut self, policy: &Policy) -> Result<(), Error> {
         let limits = &policy.limits;
         policy.validate()?;
-        self.language.check_for_handlers()?;
+        if self.language.is_command() && policy.runtime == Runtime::Wasi {
+            let message = format!("{} runs only in the process runtime", self.language.description().noun);
+            return Err(Error::invalid_request(message).with_remedies([Remedy::UseProcess]));
+        }
         if self
             .id
             .as_ref()
@@ -302,6 +433,12 @@ impl Request {
         if self.source.trim_ascii().is_empty() {
             return Err(Error::invalid_request("the source is empty"));
         }
+        // A shell would take the CR for a part of each line's last word.
+        if self.language.is_command() && self.source.contains(&b'\r') {
+            self.source = String::from_utf8_lossy(&self.source).replace("\r\n", "\n").replace('\r', "\n").into();
+        }
+        labels::check(&self.labels)?;
+        self.check_modules(limits)?;
         within("input", self.input_text().len(), limits.max_input, "max_input")?;
         let depth = self.input.as_ref().map_or(0, Json::depth);
         if depth > limits.max_depth as usize {
@@ -311,14 +448,25 @@ impl Request {
         Ok(())
     }
 
-    /// Settles its style, from its own, the one that its source `declared` and the policy's.
-    pub(crate) fn choose_style(&mut self, declared: Option<Style>, policy: &Policy) -> Result<(), Error> {
+    /// Settles how it is called, from its own options, those that the handler `declared` and the policy's.
+    pub(crate) fn choose_options(&mut self, declared: Options<Style>, policy: &Policy) -> Result<(), Error> {
+        self.build.get_or_insert(policy.build);
         if self.script || self.language.interpreter().is_none() {
-            let refused = self.style.take().filter(|style| *style != Style::Handler);
-            let why = |style| format!("the {style} style is only for Python and JavaScript handlers");
-            return refused.map_or(Ok(()), |style| Err(Error::invalid_request(why(style))));
+            let style = self.style.take().filter(|style| *style != Style::Handler);
+            let refused = (style.map(|style| format!("the {style} style")))
+                .or(self.entry.take().map(|_| "an entry".into()))
+                .or(self.typed.take().filter(|typed| *typed).map(|_| "a typed input".into()));
+            let why = |what| format!("{what} is only for Python and JavaScript handlers");
+            return refused.map_or(Ok(()), |what| Err(Error::invalid_request(why(what))));
         }
-        self.style = self.style.or(declared).or(policy.style);
+        self.style = self.style.or(declared.style).or(policy.style);
+        self.typed = self.typed.or(declared.typed).or(Some(policy.typed));
+        self.entry = self.entry.take().or(declared.entry).or_else(|| policy.entry.clone());
+        if let Some(entry) = self.entry.as_ref().filter(|entry| !is_identifier(entry)) {
+            let shown = &entry[..entry.floor_char_boundary(100)];
+            return Err(Error::invalid_request(format!("the entry {shown:?} is not the name of a function"))
+                .with_hint("name a function of the handler's own file, without its module"));
+        }
         if self.style == Some(Style::Named) && !self.input_text().starts_with('{') {
             return Err(Error::invalid_request("the named style needs an input that is a JSON object"));
         }
@@ -331,8 +479,15 @@ impl Request {
     /// Whether its source, or a library on its behalf, may open the source's own file.
     pub(crate) fn may_open_itself(&self) -> bool {
         let words = self.language.interpreter().map_or(&[][..], |interpreter| interpreter.own_file_words);
-        words.iter().any(|word| memchr::memmem::find(&self.source, word.as_bytes()).is_some())
+        self.language.is_command()
+            || words.iter().any(|word| memchr::memmem::find(&self.source, word.as_bytes()).is_some())
     }
+}
+
+/// The JavaScript wrapper puts the name into code.
+fn is_identifier(name: &str) -> bool {
+    let is_letter = |letter: char| letter.is_alphabetic() || "_$".contains(letter);
+    name.len() <= 200 && name.starts_with(is_letter) && name.chars().all(|it| is_letter(it) || it.is_ascii_digit())
 }
 
 fn within(what: &str, length: usize, limit: u64, setting: &'static str) -> Result<(), Error> {

@@ -139,6 +139,10 @@ fn for_missing_in_scratch(name: &Path, job: &Job) -> Option<Hint> {
     match handed_in {
         Some(given) if given == name => None,
         Some(given) => Some(Hint::new(format!("a file that is handed in has no folder: open it as {given:?}"), [])),
+        None if job.request.is_project() => Some(Hint::new(
+            EMPTY,
+            [Remedy::advice("open a file of the handler's by a path that starts from its own file"), Remedy::Workspace],
+        )),
         None if name.iter().count() > 1 => {
             Some(Hint::new(format!("{EMPTY}, where files that are handed in have bare names"), [Remedy::Workspace]))
         }
@@ -186,5 +190,7 @@ pub(crate) fn for_refused_hosts(hosts: &[String]) -> Hint {
 /// A guess that it is a package. The host then looks for a module of the user's own, which takes the disk.
 pub(crate) fn for_missing_module(module: &str, job: &Job) -> Option<Hint> {
     let (request, set) = (&job.request, job.packages.as_deref());
-    crate::packages::for_missing_module(module, request.language, &request.source, request.runtime(&job.policy), set)
+    let (runtime, has_manifest) =
+        (request.runtime(&job.policy), request.folder.is_some() || request.manifest.is_some());
+    crate::packages::for_missing_module(module, request.language, &request.source, runtime, set, has_manifest)
 }

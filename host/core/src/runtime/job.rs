@@ -1,20 +1,23 @@
 //! An admitted call as both runtimes take it, and the ending that they give back.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use cap_std::fs::Dir;
 use tokio_util::sync::CancellationToken;
 
+use super::watch::Snapshot;
 use crate::output::base64_size;
 use crate::output::files::{HandedIn, Made};
 use crate::output::logs::{Live, Logs};
 use crate::packages::Set;
 use crate::policy::granted::Granted;
+use crate::request::functions::Functions;
+use crate::request::modules::Modules;
 use crate::settings::Settings;
-use crate::settings::functions::Functions;
 use crate::{Error, ErrorKind, Json, OutputFile, Policy, Protection, Remedy, Request, Start, blocking};
 
 /// Stands in for a time limit too long to add to an instant.
@@ -24,17 +27,26 @@ pub(crate) struct Job {
     pub(crate) id: String,
     /// Validated: its text source is UTF-8, and it is within the limits.
     pub(crate) request: Request,
+    /// What runs in place of the source, if that had to be transpiled.
+    pub(crate) transpiled: Option<Bytes>,
     pub(crate) policy: Arc<Policy>,
     pub(crate) granted: Granted,
     /// The folder of the handler's file, if the call can read it.
     pub(crate) module_dir: Option<PathBuf>,
+    /// The state of the folder that the handler is, if that is watched.
+    pub(crate) snapshot: Option<Arc<Snapshot>>,
     /// Whether the wrapper should save the source, which may open its own file and has none within reach.
     pub(crate) copy_source: bool,
     /// The module that a failed import named.
     pub(crate) missing_module: OnceLock<String>,
     pub(crate) packages: Option<Arc<Set>>,
+    pub(crate) tenant: Option<Arc<str>>,
+    /// Whether its tenant had other work in flight when it got its slot.
+    pub(crate) has_busy_tenant: bool,
     /// The host functions that this call may use.
     pub(crate) functions: Functions,
+    /// Why one of the host's own functions ended the call, which its wrapper can only report as an exception.
+    pub(crate) fault: Arc<OnceLock<Error>>,
     pub(crate) logs: Logs,
     pub(crate) cancel: CancellationToken,
     pub(crate) admitted: Instant,
@@ -108,10 +120,15 @@ impl Job {
         };
         Self {
             id: request.id.clone().unwrap_or_else(crate::new_id),
-            functions: settings.functions.only(&request.functions),
+            tenant: None,
+            has_busy_tenant: false,
+            functions: settings.functions.only(&request.functions).with(&request.own_functions),
             logs: Logs::new(&policy, live),
             granted: Granted::default(),
+            transpiled: None,
             module_dir: None,
+            snapshot: None,
+            fault: Arc::default(),
             copy_source: false,
             missing_module: OnceLock::new(),
             packages: None,
@@ -121,6 +138,25 @@ impl Job {
             queued: None,
             request,
             policy,
+        }
+    }
+
+    /// The source as its interpreter gets it.
+    pub(crate) fn code(&self) -> &Bytes {
+        self.transpiled.as_ref().unwrap_or(&self.request.source)
+    }
+
+    /// The folder that its neighbours import from, for a call that has this `TMPDIR`.
+    pub(crate) fn neighbours(&self, temp: Option<&Path>) -> Option<PathBuf> {
+        temp.filter(|_| !self.request.modules.is_empty()).map(Modules::folder).or_else(|| self.module_dir.clone())
+    }
+
+    /// Has an error name the modules by the paths that their caller gave them.
+    pub(crate) fn shorten_paths(&self, ending: &mut Ending, temp: &Path) {
+        let (Err(error), false) = (&mut ending.result, self.request.modules.is_empty()) else { return };
+        let folder = format!("{}/", Modules::folder(temp).display());
+        for text in error.traceback.iter_mut().chain([&mut error.message]) {
+            *text = text.replace(&folder, "");
         }
     }
 
@@ -219,13 +255,20 @@ impl Job {
         let result = match (self.request.script, code) {
             (true, 0) => Ok(None),
             (true, _) => Err(failure.unwrap_or_else(|| Error::new(ErrorKind::Exited, format!("the script {how}")))),
+            (false, _) if self.request.language.is_command() => {
+                Err(Error::new(ErrorKind::Exited, format!("the handler {how}")))
+            }
             (false, _) => Err(Error::new(ErrorKind::Exited, format!("the handler {how} before it gave a result"))),
         };
         Ending::new(result, Some(code))
     }
 
-    /// The payload of the `run` frame. `env` is added to the policy's variables, which win.
-    pub(crate) fn run_frame<'a>(&'a self, env: impl IntoIterator<Item = (&'a str, &'a str)>) -> serde_json::Value {
+    /// The payload of the `run` frame. `env` is added to the policy's variables, which win. `temp` is the call's own.
+    pub(crate) fn run_frame<'a>(
+        &'a self,
+        env: impl IntoIterator<Item = (&'a str, &'a str)>,
+        temp: Option<&Path>,
+    ) -> serde_json::Value {
         let request = &self.request;
         let mut env: BTreeMap<_, _> = env.into_iter().chain(self.policy.variables()).collect();
         let search_path = self.packages.as_ref().map(|set| set.search_path(|name| Some(env.get(name)?.to_string())));
@@ -234,7 +277,7 @@ impl Job {
             "id": self.id,
             "name": request.display_name().unwrap_or("handler"),
             "filename": self.filename(),
-            "module_dir": self.module_dir.as_deref().map(std::path::Path::to_string_lossy),
+            "module_dir": self.neighbours(temp).as_deref().map(Path::to_string_lossy),
             "packages": self.packages.as_ref().map(|set| set.folder().to_string_lossy()),
             "script": request.script,
             "env": env,
@@ -243,9 +286,19 @@ impl Job {
             "nan_null": request.nan_null,
         });
         // Most calls have none of these, and are spared reading them.
-        let rare: [(_, Option<serde_json::Value>); 5] = [
+        let wants_names = request.language.interpreter().is_some_and(|it| it.needs_folder_listing);
+        let rare: [(_, Option<serde_json::Value>); 14] = [
+            ("entry", request.entry.as_deref().map(Into::into)),
+            ("typed", request.typed.filter(|typed| *typed).map(Into::into)),
+            ("describe", request.describe.then_some(true.into())),
+            ("project", request.is_project().then_some(true.into())),
+            ("typescript", self.transpiled.as_ref().map(|_| true.into())),
+            ("folder_names", self.snapshot.as_ref().filter(|_| wants_names).map(|it| it.names.as_str().into())),
             ("style", request.style.map(|style| style.as_str().into())),
             ("client_context", request.client_context.as_ref().map(|json| json.as_str().into())),
+            ("labels", (!request.labels.is_empty()).then(|| serde_json::json!(request.labels))),
+            ("traceparent", request.trace.as_ref().map(|trace| trace.traceparent().into())),
+            ("tracestate", request.trace.as_ref().and_then(|trace| Some(trace.tracestate()?.into()))),
             ("imported", (!request.imported.is_empty()).then(|| request.imported.clone().into())),
             ("copy_source", self.copy_source.then_some(true.into())),
             ("path_files", self.packages.as_ref().filter(|set| set.has_startup_files).map(|_| true.into())),
@@ -256,9 +309,18 @@ impl Job {
         frame
     }
 
+    /// The variables that carry the call's trace, but for those that the policy sets. They are no part of the policy,
+    /// so they have no say in which process serves the call.
+    pub(crate) fn trace_variables(&self) -> Vec<(&'static str, String)> {
+        let Some(trace) = &self.request.trace else { return Vec::new() };
+        let state = trace.tracestate().map(|state| ("TRACESTATE", state.to_owned()));
+        let variables = [("TRACEPARENT", trace.traceparent())].into_iter().chain(state);
+        variables.filter(|(name, _)| self.policy.variables().all(|(given, _)| given != *name)).collect()
+    }
+
     /// What tracebacks call the source.
     pub(crate) fn filename(&self) -> std::borrow::Cow<'_, str> {
         let default = self.request.language.description().default_filename;
-        self.request.path.as_deref().map_or(default.into(), std::path::Path::to_string_lossy)
+        self.request.path.as_deref().map_or(default.into(), Path::to_string_lossy)
     }
 }

@@ -5,3 +5,4 @@ pub(crate) mod hints;
 pub(crate) mod job;
 pub(crate) mod process;
 pub(crate) mod wasi;
+pub(crate) mod watch;

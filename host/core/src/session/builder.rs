@@ -1,11 +1,12 @@
 //! Sets up [`Sessions`].
 
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::Sessions;
 use crate::workspace::AuditLog;
-use crate::{Ceiling, Host, Limits, Policy};
+use crate::{Ceiling, Error, Host, Limits, Policy, lock};
 
 /// How long a call waits for a command. When one of these runs out, the call returns and the command goes on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,6 +54,40 @@ pub(super) struct Config {
     pub(super) output_waits: Waits,
     #[cfg(feature = "ssh")]
     pub(super) targets: std::collections::BTreeMap<String, super::SshTarget>,
+}
+
+impl Config {
+    /// A sandbox may outlive the settings that let it start.
+    pub(super) fn check_caller(&self) -> Result<(), Error> {
+        self.host.check_execution()?;
+        self.ceiling.as_ref().map_or(Ok(()), Ceiling::check_sessions)
+    }
+
+    pub(super) fn check_length(&self, code: &str) -> Result<(), Error> {
+        let limit = self.policy.limits.max_source;
+        if code.len() as u64 > limit {
+            return Err(Error::invalid_request(format!("the code is longer than {}", crate::error::size(limit))));
+        }
+        Ok(())
+    }
+}
+
+/// The settings as they are now. Clones share them.
+#[derive(Clone)]
+pub(super) struct Settings(Arc<Mutex<Arc<Config>>>);
+
+impl Settings {
+    pub(super) fn new(config: Config) -> Self {
+        Self(Arc::new(Mutex::new(Arc::new(config))))
+    }
+
+    pub(super) fn get(&self) -> Arc<Config> {
+        lock(&self.0).clone()
+    }
+
+    pub(super) fn set(&self, config: Arc<Config>) {
+        *lock(&self.0) = config;
+    }
 }
 
 /// Builds [`Sessions`]. Nothing is started until the first call.
@@ -124,7 +159,7 @@ impl SessionsBuilder {
         self
     }
 
-    /// Sets how many sessions may be alive at once; one more is `overloaded`. With 0 they are `denied`. The
+    /// Sets how many sessions and sandboxes may be alive at once; one more is `overloaded`. With 0 they are `denied`. The
     /// default is 32.
     pub fn max_sessions(mut self, sessions: usize) -> Self {
         self.0.max_sessions = sessions;

@@ -214,4 +214,11 @@ impl Size {
     /// Wide, so that programs which fit their output to the terminal seldom cut it.
     pub(super) const INITIAL: Self = Self { cols: 200, rows: 50 };
     pub(super) const MAX_SIDE: u16 = 1000;
+
+    pub(super) fn new(cols: u16, rows: u16) -> Result<Self, Error> {
+        if [cols, rows].iter().all(|side| (1..=Self::MAX_SIDE).contains(side)) {
+            return Ok(Self { cols, rows });
+        }
+        Err(Error::invalid_request(format!("a terminal's sides are from 1 to 1000, not {cols} by {rows}")))
+    }
 }

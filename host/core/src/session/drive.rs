@@ -225,7 +225,8 @@ async fn watch(run: &Run, terminal: &impl Terminal) {
         let (probe, asked_at, expired) = run.update(|state| {
             state.shell.on_tick(state.last_output.elapsed());
             let watched = |transcript: &Arc<Transcript>| transcript.subscribers.load(Ordering::Relaxed) > 0;
-            if state.transcript.as_ref().is_some_and(watched) {
+            let runs_cell = state.inside.as_ref().is_some_and(|inside| crate::lock(&inside.contexts).any_is_busy());
+            if runs_cell || state.transcript.as_ref().is_some_and(watched) {
                 last_work = Instant::now();
             }
             let overdue = last_work.max(state.last_call).max(state.last_output).elapsed() > run.config.idle_timeout;

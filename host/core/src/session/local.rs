@@ -1,20 +1,16 @@
 //! A shell on this machine: Bash on a pseudo-terminal, under the policy and supervisor of a handler.
 
-use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use handler_sandbox::Command;
 use handler_wrappers::{SESSION_FILES, SESSION_LOCAL_SETUP};
-use rustix::buffer::spare_capacity;
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{self, InputModes, OptionalActions, Winsize};
-use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::pipe;
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -23,23 +19,19 @@ use super::Signal;
 use super::calls::Size;
 use super::drive::{Ending, Terminal};
 use super::foreground::Foreground;
+use super::port::Port;
 use super::question::Probe;
 use super::run::Run;
-use crate::launch::toolbox::{self, Toolbox};
-use crate::launch::{Program, ProgramSandbox, on_path, toolchains};
+use super::sandbox::{Inside, Prepared, Variables};
+use crate::launch::on_path;
 use crate::{Error, ErrorKind, Protection, SandboxMode};
 
 /// Leaves time to kill within five seconds.
 const GRACE: Duration = Duration::from_millis(4500);
 
-/// Nobody is there to page.
-const PAGERS: [(&str, &str); 5] =
-    [("PAGER", "cat"), ("GIT_PAGER", "cat"), ("MANPAGER", "cat"), ("SYSTEMD_PAGER", "cat"), ("AWS_PAGER", "")];
-
 pub(super) struct Local {
-    program: Program,
-    sandbox: ProgramSandbox,
-    master: AsyncFd<OwnedFd>,
+    inside: Arc<Inside>,
+    master: Port,
     device: u64,
     requests: Mutex<pipe::Sender>,
     reports: Mutex<BufReader<pipe::Receiver>>,
@@ -47,51 +39,52 @@ pub(super) struct Local {
 
 impl Local {
     pub(super) async fn start(run: &Run) -> Result<Self, Error> {
-        let (launcher, policy) = (&run.config.host.0.launcher, &run.config.policy);
+        let policy = &run.config.policy;
         let bash = on_path("bash").or_else(|| ["/bin/bash"].map(PathBuf::from).into_iter().find(|path| path.exists()));
         let bash = bash.ok_or_else(|| Error::unavailable("a session needs Bash, and there is none on PATH"))?;
-        let Toolbox { mut needs, env: mut ours, crates, interpreters, .. } = Toolbox::gather(launcher, policy).await?;
-        needs.terminal = true;
-        let files = SESSION_FILES.iter().map(|file| (file.name, file.text)).chain([("setup.sh", SESSION_LOCAL_SETUP)]);
-        needs.support_files.extend(files.map(|(name, text)| (name.to_owned(), text.into())));
-        for (language, interpreter) in interpreters {
-            let variable = format!("HANDLER_SESSION_{}", language.as_str().to_uppercase());
-            ours.extend(interpreter.map(|interpreter| (variable.into(), interpreter.program.clone().into())));
-        }
-        ours.extend(std::env::join_paths(toolchains::path_folders()).map(|path| ("PATH".into(), path)));
-        ours.extend(PAGERS.map(|(name, value)| (name.into(), value.into())));
-        ours.extend([("TERM".into(), "xterm-256color".into()), ("SHELL".into(), bash.clone().into())]);
-        // Scripts take these for granted, and under `set -u` fail without them.
-        ours.extend(["USER", "LOGNAME"].into_iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?))));
         let offline = policy.grants.net.is_empty() && policy.sandbox != SandboxMode::Off;
-        if let Some(crates) = crates.filter(|_| offline) {
-            ours.insert("HANDLER_SESSION_CRATES".into(), crates.clone().into());
-            ours.insert("CARGO_NET_OFFLINE".into(), "true".into());
-            needs.readable.push(crates);
-        }
+        let prepared = Prepared::new(&run.config, policy.clone(), |needs, tools| {
+            let files = SESSION_FILES.iter().map(|file| (file.name, file.text));
+            let files = files.chain([("setup.sh", SESSION_LOCAL_SETUP)]);
+            needs.support_files.extend(files.map(|(name, text)| (name.to_owned(), text.into())));
+            needs.readable.extend(tools.crates.clone().filter(|_| offline));
+        });
+        let prepared = prepared.await?;
 
-        let sandbox = ProgramSandbox::open(launcher, policy, needs).await?;
-        let mut env = toolbox::environment(&sandbox, policy, ours);
+        let mut ours =
+            Variables::from([("TERM".into(), "xterm-256color".into()), ("SHELL".into(), bash.clone().into())]);
+        for (language, interpreter) in &prepared.tools.interpreters {
+            let variable = format!("HANDLER_SESSION_{}", language.as_str().to_uppercase());
+            ours.extend(interpreter.iter().map(|it| (variable.as_str().into(), it.program.clone().into())));
+        }
+        if let Some(crates) = prepared.tools.crates.clone().filter(|_| offline) {
+            ours.insert("HANDLER_SESSION_CRATES".into(), crates.into());
+            ours.insert("CARGO_NET_OFFLINE".into(), "true".into());
+        }
+        let mut env = prepared.env.clone();
+        env.extend(ours.into_iter().filter(|(name, _)| !policy.variables().any(|(given, _)| name == given)));
         env.insert("HANDLER_SESSION".into(), run.token.clone().into());
-        Self::spawn(sandbox, &bash, env).await
+        let start_up = prepared.sandbox.support_dir().join("shell.sh");
+        let argv = vec![bash.into(), "--noprofile".into(), "--rcfile".into(), start_up.into(), "-i".into()];
+        Self::spawn(run, prepared, &Command { argv, env: env.into_iter().collect() }).await
     }
 
-    async fn spawn(sandbox: ProgramSandbox, bash: &Path, env: BTreeMap<OsString, OsString>) -> Result<Self, Error> {
+    async fn spawn(run: &Run, prepared: Prepared, shell: &Command) -> Result<Self, Error> {
         let failed = |why: io::Error| Error::unavailable(format!("cannot open a terminal: {why}"));
-        let (master, slave, device) = open_terminal().map_err(failed)?;
+        let (master, slave) = Port::terminal(Size::INITIAL).map_err(failed)?;
+        let device = rustix::fs::fstat(&slave).map_err(|why| failed(why.into()))?.st_rdev;
         let new_pipe = || pipe_with(PipeFlags::CLOEXEC).map_err(|why| failed(why.into()));
         let ((their_requests, requests), (reports, their_reports)) = (new_pipe()?, new_pipe()?);
-        let start_up = sandbox.support_dir().join("shell.sh");
-        let argv = vec![bash.into(), "--noprofile".into(), "--rcfile".into(), start_up.into(), "-i".into()];
         let fds = [&slave, &slave, &slave, &their_requests, &their_reports].map(|fd| Some(fd.as_fd()));
-        Ok(Self {
-            program: sandbox.start(argv, env, &fds, None).await?,
-            sandbox,
-            master: handler_sandbox::owned_async_fd(master, Interest::READABLE | Interest::WRITABLE).map_err(failed)?,
+        let local = Self {
+            master,
             device,
             requests: Mutex::new(pipe::Sender::from_owned_fd(requests).map_err(failed)?),
             reports: Mutex::new(BufReader::new(pipe::Receiver::from_owned_fd(reports).map_err(failed)?)),
-        })
+            inside: prepared.start(run.name.clone(), run.settings.clone(), Some(shell), &fds).await?,
+        };
+        run.state().inside = Some(local.inside.clone());
+        Ok(local)
     }
 
     /// Looks at the foreground job on a blocking thread, since that reads all of `/proc`.
@@ -104,39 +97,23 @@ impl Local {
     }
 }
 
-/// The master, which does not block, the slave, and the slave's device number.
-fn open_terminal() -> io::Result<(OwnedFd, OwnedFd, u64)> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let master = pty::openpt(flags)?;
-    pty::unlockpt(&master)?;
-    let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
-    let mut modes = termios::tcgetattr(&slave)?;
-    modes.input_modes |= InputModes::IUTF8;
-    termios::tcsetattr(&slave, OptionalActions::Now, &modes)?;
-    termios::tcsetwinsize(&master, winsize(Size::INITIAL))?;
-    rustix::io::ioctl_fionbio(&master, true)?;
-    let device = rustix::fs::fstat(&slave)?.st_rdev;
-    Ok((master, slave, device))
-}
-
-fn winsize(size: Size) -> Winsize {
-    Winsize { ws_col: size.cols, ws_row: size.rows, ws_xpixel: 0, ws_ypixel: 0 }
+impl Drop for Local {
+    fn drop(&mut self) {
+        self.inside.end("the session was stopped");
+    }
 }
 
 impl Terminal for Local {
     fn protections(&self) -> Vec<Protection> {
-        self.sandbox.protections.clone()
+        self.inside.sandbox.protections.clone()
     }
 
     fn take_refused_hosts(&self) -> Vec<String> {
-        self.program.take_refused_hosts()
+        self.inside.program.take_refused_hosts()
     }
 
     async fn read(&self, output: &mut Vec<u8>) -> bool {
-        let read =
-            |master: &OwnedFd| Ok(rustix::io::retry_on_intr(|| rustix::io::read(master, spare_capacity(output)))?);
-        // Linux reports the end of a terminal as an error.
-        self.master.async_io(Interest::READABLE, read).await.is_ok_and(|length| length > 0)
+        self.master.read(output).await
     }
 
     async fn report(&self) -> Option<String> {
@@ -146,19 +123,7 @@ impl Terminal for Local {
     }
 
     async fn write(&self, keys: Bytes) {
-        let mut rest = &keys[..];
-        while !rest.is_empty() {
-            let Ok(mut ready) = self.master.writable().await else { return };
-            // A terminal that has closed stays ready, and takes nothing.
-            if ready.ready().is_write_closed() {
-                return;
-            }
-            match ready.try_io(|master| Ok(rustix::io::write(master, rest)?)) {
-                Ok(Ok(length)) => rest = &rest[length..],
-                Ok(Err(why)) if why.kind() != io::ErrorKind::Interrupted => return,
-                _ => {}
-            }
-        }
+        self.master.write(&keys).await;
     }
 
     async fn request(&self, request: Bytes) {
@@ -170,7 +135,7 @@ impl Terminal for Local {
     }
 
     async fn resize(&self, size: Size) {
-        let _ = termios::tcsetwinsize(&self.master, winsize(size));
+        let _ = self.master.resize(size);
     }
 
     async fn probe(&self) -> Probe {
@@ -178,17 +143,27 @@ impl Terminal for Local {
     }
 
     async fn wait(&self, stop: &CancellationToken) -> Ending {
-        let exit = match stop.run_until_cancelled(self.program.wait()).await {
+        let exit = match stop.run_until_cancelled(self.inside.program.wait()).await {
             Some(exit) => exit,
-            None => self.program.terminate(GRACE).await,
+            None => self.inside.program.terminate(GRACE).await,
         };
+        let reason = match &exit {
+            _ if stop.is_cancelled() => "the session was stopped".into(),
+            Ok(code) => format!("the session's shell exited with code {code}"),
+            Err(error) => error.message.clone(),
+        };
+        let earlier = self.inside.ending().map(str::to_owned);
+        self.inside.end(&reason);
         match exit {
             Ok(code) => Ending { exit_code: Some(code), reason: None },
             // We killed it, or a limit did.
             Err(error) => {
                 let killed =
                     matches!(error.kind, ErrorKind::Cancelled | ErrorKind::MemoryLimit | ErrorKind::OutputLimit);
-                Ending { exit_code: killed.then_some(137), reason: Some(format!("{}: {}", error.kind, error.message)) }
+                Ending {
+                    exit_code: killed.then_some(137),
+                    reason: earlier.or(Some(format!("{}: {}", error.kind, error.message))),
+                }
             }
         }
     }

@@ -4,15 +4,18 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, Weak};
 
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
-use super::builder::Config;
+use super::builder::{Config, Settings};
 use super::calls::Action;
 use super::record::{Record, Records};
 use super::run::{Mirror, Run};
 use super::transcript::{MAX_LINE, SILENT, Transcript};
-use super::{Exec, ExecState, Input, Lines, Reply, SessionsBuilder, Start, State, Status, Subscription};
+use super::{
+    Exec, ExecState, Input, Lines, Reply, Sandbox, SandboxOptions, SessionsBuilder, Start, State, Status, Subscription,
+};
 use crate::output::mask::Masker;
-use crate::{Error, Host, lock};
+use crate::{Ceiling, Error, Host, Policy, lock};
 
 /// How many ended sessions are remembered, and how many of those keep their unread output.
 const MAX_ENDED: usize = 1024;
@@ -25,7 +28,9 @@ const MAX_ENDED_WITH_OUTPUT: usize = 32;
 pub struct Sessions(Arc<Table>);
 
 struct Table {
-    config: Arc<Config>,
+    settings: Settings,
+    /// One token for each sandbox that is no session's.
+    sandboxes: TaskTracker,
     runs: Mutex<BTreeMap<String, Arc<Run>>>,
     transcripts: tokio::sync::Mutex<HashMap<String, Weak<Transcript>>>,
     records: Records,
@@ -49,7 +54,8 @@ impl Sessions {
     pub(super) fn new(config: Config) -> Self {
         Self(Arc::new(Table {
             records: Records::new(config.transcripts.clone(), config.shared_records.clone()),
-            config: Arc::new(config),
+            settings: Settings::new(config),
+            sandboxes: TaskTracker::new(),
             runs: Mutex::default(),
             transcripts: tokio::sync::Mutex::default(),
             stopping: CancellationToken::new(),
@@ -104,21 +110,9 @@ impl Sessions {
                 run.read_output(&exec).await
             }
             (Action::Output, None) => self.past_ending(name).await,
-            (Action::Run(interpreter, code), known) => {
+            (Action::Run(interpreter, code), _) => {
                 self.check_code(code)?;
-                let keep = |run: &Run| {
-                    let state = run.state();
-                    let moves = exec.ssh.is_some() && exec.ssh != run.ssh;
-                    let expected = state.told || state.failure.is_some() || run.command.is_some() || moves;
-                    !(state.stopped || state.life == State::Done && expected)
-                };
-                let run = match known {
-                    Some(run) if keep(&run) => run,
-                    known => {
-                        let again = self.start_again(name, known.as_deref(), &exec).await?;
-                        self.find_or_launch(name, again, keep).await?
-                    }
-                };
+                let run = self.for_code(name, &exec).await?;
                 check_machine(&run, &exec)?;
                 run.run_code(*interpreter, code, &exec).await
             }
@@ -141,6 +135,9 @@ impl Sessions {
     /// number is dropped, and one more than 256 ahead of its turn is `overloaded`.
     pub fn input(&self, name: &str, input: Input, number: Option<u64>) -> Result<Option<Status>, Error> {
         check_name(name)?;
+        if matches!(input, Input::Data(_)) {
+            self.config().check_caller()?;
+        }
         self.find(name).map(|run| run.input(input, number).map(|()| run.status())).transpose()
     }
 
@@ -167,7 +164,7 @@ impl Sessions {
     /// nothing if there is no such session or transcript.
     pub async fn lines(&self, name: &str, offset: i64, limit: usize) -> Result<Option<Lines>, Error> {
         let mut found = self.transcript(name).await?.lines(offset, limit).await?;
-        let masker = Masker::new(&self.0.config.policy);
+        let masker = Masker::new(&self.config().policy);
         if let (Some(found), false) = (&mut found, masker.is_empty()) {
             found.lines.iter_mut().for_each(|line| *line = masker.mask(line));
         }
@@ -180,7 +177,7 @@ impl Sessions {
         if text.len() >= MAX_LINE {
             return Err(Error::invalid_request("a record holds less than 1 MiB"));
         }
-        let text = Masker::new(&self.0.config.policy).mask(&text.replace(char::from(SILENT), ""));
+        let text = Masker::new(&self.config().policy).mask(&text.replace(char::from(SILENT), ""));
         self.transcript(name).await?.append_silently(&text).await
     }
 
@@ -194,10 +191,10 @@ impl Sessions {
     pub async fn subscribe(&self, name: &str, after: Option<u64>) -> Result<Subscription, Error> {
         let transcript = self.transcript(name).await?;
         let status = self.find(name).map(|run| run.describe(&run.state()));
-        Ok(Subscription::new(transcript, Masker::new(&self.0.config.policy), self.0.closed.clone(), after, status))
+        Ok(Subscription::new(transcript, Masker::new(&self.config().policy), self.0.closed.clone(), after, status))
     }
 
-    /// Stops every session, refuses new ones, and ends the subscriptions.
+    /// Stops every session and sandbox, refuses new ones, and ends the subscriptions.
     pub async fn shutdown(&self) {
         let runs: Vec<_> = {
             let runs = lock(&self.0.runs);
@@ -208,10 +205,67 @@ impl Sessions {
         for run in runs {
             run.ended().await;
         }
+        self.0.sandboxes.close();
+        self.0.sandboxes.wait().await;
         self.0.closed.cancel();
     }
 
-    fn find(&self, name: &str) -> Option<Arc<Run>> {
+    /// Takes on the settings of `other`, which has the same folders. Shells that are alive keep their sandboxes.
+    pub fn reconfigure(&self, other: &Self) {
+        self.0.settings.set(other.config());
+    }
+
+    /// The policy of local sessions, and by default of sandboxes.
+    pub fn policy(&self) -> Policy {
+        self.config().policy.clone()
+    }
+
+    /// Starts a sandbox that has no shell, name or transcript. It counts against the limit on sessions.
+    pub async fn sandbox(&self, options: SandboxOptions) -> Result<Sandbox, Error> {
+        let place = {
+            let runs = lock(&self.0.runs);
+            self.admit(&runs, None)?;
+            self.0.sandboxes.token()
+        };
+        Sandbox::start(self.0.settings.clone(), options, self.0.stopping.child_token(), place).await
+    }
+
+    /// Fails if there is no room for one more, in place of the session that is `replaced`.
+    fn admit(&self, runs: &BTreeMap<String, Arc<Run>>, replaced: Option<&str>) -> Result<(), Error> {
+        if self.0.stopping.is_cancelled() {
+            return Err(Error::unavailable("the host is shutting down"));
+        }
+        let is_live = |run: &&Arc<Run>| Some(&*run.name) != replaced && run.state().life != State::Done;
+        self.admit_beside(runs.values().filter(is_live).count() + self.0.sandboxes.len())
+    }
+
+    fn admit_beside(&self, live: usize) -> Result<(), Error> {
+        let Config { host: Host(shared, scope), ceiling, max_sessions, .. } = &*self.config();
+        shared.admission.admit_session(scope.tenant.as_ref(), ceiling.as_ref(), live, *max_sessions)
+    }
+
+    pub(super) fn config(&self) -> Arc<Config> {
+        self.0.settings.get()
+    }
+
+    /// The session in which code for this name runs, started if need be.
+    pub(super) async fn for_code(&self, name: &str, exec: &Exec) -> Result<Arc<Run>, Error> {
+        let keep = |run: &Run| {
+            let state = run.state();
+            let moves = exec.ssh.is_some() && exec.ssh != run.ssh;
+            let expected = state.told || state.failure.is_some() || run.command.is_some() || moves;
+            !(state.stopped || state.life == State::Done && expected)
+        };
+        match self.find(name) {
+            Some(run) if keep(&run) => Ok(run),
+            known => {
+                let again = self.start_again(name, known.as_deref(), exec).await?;
+                self.find_or_launch(name, again, keep).await
+            }
+        }
+    }
+
+    pub(super) fn find(&self, name: &str) -> Option<Arc<Run>> {
         lock(&self.0.runs).get(name).cloned()
     }
 
@@ -259,11 +313,9 @@ impl Sessions {
     }
 
     fn check_code(&self, code: &str) -> Result<(), Error> {
-        self.0.config.host.check_execution()?;
-        let limit = self.0.config.policy.limits.max_source;
-        if code.len() as u64 > limit {
-            return Err(Error::invalid_request(format!("the code is longer than {}", crate::error::size(limit))));
-        }
+        let config = self.config();
+        config.check_caller()?;
+        config.check_length(code)?;
         if code.contains('\0') {
             return Err(Error::invalid_request("the code holds a NUL character, which a shell cannot carry"));
         }
@@ -272,7 +324,7 @@ impl Sessions {
 
     fn check_target(&self, name: &str) -> Result<(), Error> {
         #[cfg(feature = "ssh")]
-        return match self.0.config.targets.keys().map(String::as_str).collect::<Vec<_>>() {
+        return match self.config().targets.keys().map(String::as_str).collect::<Vec<_>>() {
             known if known.contains(&name) => Ok(()),
             known if known.is_empty() => {
                 Err(Error::invalid_request(format!("no SSH target is configured as {name:?}")))
@@ -286,11 +338,13 @@ impl Sessions {
 
     async fn transcript(&self, name: &str) -> Result<Arc<Transcript>, Error> {
         check_name(name)?;
+        let config = self.config();
+        config.ceiling.as_ref().map_or(Ok(()), Ceiling::check_sessions)?;
         let mut open = self.0.transcripts.lock().await;
         if let Some(transcript) = open.get(name).and_then(Weak::upgrade) {
             return Ok(transcript);
         }
-        let Config { transcripts, max_transcript, .. } = &*self.0.config;
+        let Config { transcripts, max_transcript, .. } = &*config;
         let transcript =
             Transcript::open(transcripts.as_ref().map(|folder| folder.join(name)), *max_transcript).await?;
         open.retain(|_, transcript| transcript.strong_count() > 0);
@@ -300,10 +354,8 @@ impl Sessions {
 
     /// The run of this name if `keep` wants it, or else a new one in its place.
     async fn find_or_launch(&self, name: &str, start: Start, keep: impl Fn(&Run) -> bool) -> Result<Arc<Run>, Error> {
-        let config = &self.0.config;
-        let admit = |live| config.host.0.admission.admit_session(config.ceiling.as_ref(), live, config.max_sessions);
         // A caller who may have no session at all is refused before a transcript is opened.
-        admit(0)?;
+        self.admit_beside(0)?;
         start.ssh.as_deref().map_or(Ok(()), |target| self.check_target(target))?;
         let transcript = self.transcript(name).await?;
         let mirror = match &start.mirror {
@@ -319,16 +371,19 @@ impl Sessions {
         if let Some(run) = replaced.as_ref().filter(|run| keep(run)) {
             return Ok(run.clone());
         }
-        if self.0.stopping.is_cancelled() {
-            return Err(Error::unavailable("the host is shutting down"));
-        }
-        admit(runs.values().filter(|run| run.name != name && run.state().life != State::Done).count())?;
+        self.admit(&runs, Some(name))?;
         let last_version = replaced.as_ref().map_or(transcript.last_version(), |run| {
             let state = run.ask_to_stop("it was replaced");
             state.version + u64::from(state.life != State::Done)
         });
         let stop = self.0.stopping.child_token();
-        let (run, orders) = Run::new(name, start, config.clone(), stop, last_version + 1, (transcript, mirror));
+        let (run, orders) =
+            Run::new(name, start, self.0.settings.clone(), stop, last_version + 1, (transcript, mirror));
+        // Whoever has stopped a session knows that its variables are gone.
+        if let Some(old) = replaced.as_ref().map(|old| old.state()).filter(|old| !old.stopped) {
+            let with_state = old.cells.iter().filter(|(_, last)| last.left_state()).map(|(language, _)| *language);
+            run.state().lost_cells = with_state.chain(old.lost_cells.iter().copied()).collect();
+        }
         runs.insert(name.to_owned(), run.clone());
         forget_oldest(&mut runs);
         tokio::spawn(super::drive::drive(run.clone(), orders, replaced, self.0.records.clone()));
@@ -347,7 +402,9 @@ fn forget_oldest(runs: &mut BTreeMap<String, Arc<Run>>) {
     let mut ended: Vec<_> = runs.values().filter(|run| run.state().life == State::Done).cloned().collect();
     ended.sort_by_cached_key(|run| std::cmp::Reverse(run.state().last_call));
     for run in ended.iter().skip(MAX_ENDED_WITH_OUTPUT) {
-        run.state().unread.take();
+        let mut state = run.state();
+        state.unread.take();
+        state.forget_cells();
     }
     for run in ended.iter().skip(MAX_ENDED) {
         runs.remove(&run.name);
@@ -355,7 +412,7 @@ fn forget_oldest(runs: &mut BTreeMap<String, Arc<Run>>) {
 }
 
 /// A name is also that of a folder, and a part of a URL.
-fn check_name(name: &str) -> Result<(), Error> {
+pub(super) fn check_name(name: &str) -> Result<(), Error> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     if (1..=64).contains(&name.len()) && name.bytes().all(allowed) && !name.starts_with('.') {
         return Ok(());

@@ -1,22 +1,25 @@
 //! One life of a session, from its start to its end: what callers and the driver share.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
-use super::builder::Config;
+use super::builder::{Config, Settings};
 use super::calls::Size;
+use super::cell::LastCell;
 use super::ordering::Ordering;
 use super::protocol::{Held, Order, Shell};
 use super::question::Question;
+use super::sandbox::Inside;
 use super::stream::{Decoder, Marks, Piece};
 use super::text::Text;
 use super::transcript::{MAX_LINE, Transcript};
 use super::{Input, Start, State, Status};
 use crate::output::mask::Masker;
-use crate::{Error, Protection, lock};
+use crate::{Error, Language, Protection, lock};
 
 /// Input that the terminal has not taken yet, in bytes.
 const INPUT_ROOM: usize = 16 << 20;
@@ -31,7 +34,9 @@ pub(super) struct Run {
     pub(super) ssh: Option<String>,
     /// Marks the shell's requests, marks and processes as this run's.
     pub(super) token: String,
+    /// The settings that it started with, and those that hold now.
     pub(super) config: Arc<Config>,
+    pub(super) settings: Settings,
     pub(super) masker: Masker,
     state: Mutex<RunState>,
     /// Wakes those who wait for the shell's phase or the session's state. Output alone does not.
@@ -68,6 +73,12 @@ pub(super) struct RunState {
     starting: bool,
     pub(super) transcript: Option<Arc<Transcript>>,
     pub(super) mirror: Option<Mirror>,
+    /// Its sandbox, while it is alive on this machine.
+    pub(super) inside: Option<Arc<Inside>>,
+    /// For each language, the last cell that a caller may ask after.
+    pub(super) cells: HashMap<Language, LastCell>,
+    /// The languages whose state went with an earlier session of this name, and whose next cell must say so.
+    pub(super) lost_cells: HashSet<Language>,
 }
 
 /// Passes on whole lines, so that those of several sessions do not mix.
@@ -107,13 +118,14 @@ impl Run {
     pub(super) fn new(
         name: &str,
         start: Start,
-        config: Arc<Config>,
+        settings: Settings,
         stop: CancellationToken,
         version: u64,
         (transcript, mirror): (Arc<Transcript>, Option<Mirror>),
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<Order>) {
         let token = format!("{:020}", u64::from_ne_bytes(handler_sandbox::random_bytes()));
         let (orders, receiver) = mpsc::unbounded_channel();
+        let config = settings.get();
         let masker = Masker::new(&config.policy);
         let state = RunState {
             life: State::Init,
@@ -137,6 +149,9 @@ impl Run {
             starting: true,
             transcript: Some(transcript),
             mirror,
+            inside: None,
+            cells: HashMap::new(),
+            lost_cells: HashSet::new(),
         };
         let run = Self {
             name: name.to_owned(),
@@ -144,6 +159,7 @@ impl Run {
             ssh: start.ssh,
             token,
             config,
+            settings,
             masker,
             state: Mutex::new(state),
             changed: Notify::new(),
@@ -241,10 +257,8 @@ impl Run {
         if size > INPUT_ROOM / 2 {
             return Err(Error::invalid_request("one input holds less than 8 MiB"));
         }
-        if let Input::Resize { cols, rows } = input
-            && ![cols, rows].iter().all(|side| (1..=Size::MAX_SIDE).contains(side))
-        {
-            return Err(Error::invalid_request(format!("a terminal's sides are from 1 to 1000, not {cols} by {rows}")));
+        if let Input::Resize { cols, rows } = input {
+            Size::new(cols, rows)?;
         }
         let room = self.input_room.clone().try_acquire_many_owned(size as u32).ok();
         // A signal must get through to a job that reads nothing.
@@ -344,9 +358,16 @@ impl RunState {
         self.unread.end_command();
     }
 
+    /// Lets go of the last cells' replies, and keeps only that there were any.
+    pub(super) fn forget_cells(&mut self) {
+        let with_state = self.cells.drain().filter(|(_, last)| last.left_state());
+        self.lost_cells.extend(with_state.map(|(language, _)| language));
+    }
+
     /// Lets go of what an ended session has no use for.
     pub(super) fn release(&mut self) {
         self.transcript = None;
+        self.inside = None;
         self.ordering.forget_early();
         self.mirror.iter_mut().for_each(|mirror| mirror.transcript = None);
     }

@@ -1,6 +1,6 @@
 //! What a host was built with, which all of its parts share.
 
-pub(crate) mod functions;
+pub(crate) mod proxy;
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -8,8 +8,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::functions::Functions;
-use crate::{Error, Grants, Language, Places, Policy};
+pub use self::proxy::Proxy;
+use crate::lock;
+use crate::request::functions::Functions;
+use crate::{Error, Grants, Language, NetGrant, Places, Policy, Remedy};
 
 /// A slow step that is no part of any call's time, such as assembling an engine.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -37,24 +39,58 @@ pub(crate) struct Settings {
     pub(crate) preload: Vec<String>,
     pub(crate) base_packages: Vec<(Language, String)>,
     pub(crate) install_timeout: Duration,
+    /// The hosts that packages' builds may reach.
+    pub(crate) build_net: Vec<NetGrant>,
+    /// How large the cached sets of packages may be together.
+    pub(crate) max_cache: Option<u64>,
     /// The interpreters that the operator named.
     pub(crate) interpreters: HashMap<Language, PathBuf>,
     pub(crate) places: Places,
     pub(crate) private: Vec<PathBuf>,
     pub(crate) user_folder: Option<PathBuf>,
-    pub(crate) refusal: Option<String>,
+    pub(crate) refusal: Refusal,
     pub(crate) functions: Functions,
     pub(crate) landlock_abi: Option<u32>,
     pub(crate) resolver: Resolver,
+    pub(crate) proxy: Option<Proxy>,
+    /// The hosts that are reached without the proxy.
+    pub(crate) no_proxy: Vec<NetGrant>,
+    /// Whether names are left to the proxy, with no look-up here.
+    pub(crate) proxy_resolves: bool,
     pub(crate) progress: Option<ProgressListener>,
     #[cfg_attr(not(feature = "wasi"), allow(dead_code))]
     pub(crate) plugin_compiler: Option<(PathBuf, Vec<std::ffi::OsString>)>,
 }
 
+/// Why nothing may run. It can change while the host lives, and a clone does not change with it.
+#[derive(Default)]
+pub(crate) struct Refusal(std::sync::Mutex<Option<String>>);
+
+impl Refusal {
+    pub(crate) fn set(&self, reason: Option<String>) {
+        *lock(&self.0) = reason;
+    }
+}
+
+impl Clone for Refusal {
+    fn clone(&self) -> Self {
+        Self(lock(&self.0).clone().into())
+    }
+}
+
 impl Settings {
     /// Fails if the settings refuse all execution.
     pub(crate) fn check_execution(&self) -> Result<(), Error> {
-        self.refusal.as_ref().map_or(Ok(()), |reason| Err(Error::denied(reason)))
+        lock(&self.refusal.0).as_ref().map_or(Ok(()), |reason| Err(Error::denied(reason)))
+    }
+
+    /// Fails if a process under this policy would be granted a way around the proxy.
+    pub(crate) fn check_proxy(&self, policy: &Policy) -> Result<(), Error> {
+        if self.proxy.is_none() || !policy.grants.net.contains(&NetGrant::any()) {
+            return Ok(());
+        }
+        Err(Error::denied("the network grant `any` would bypass the proxy")
+            .with_remedies([Remedy::advice("grant `public`, or the hosts that are needed, in its place")]))
     }
 
     pub(crate) fn report_progress(&self, message: impl Into<String>, done: bool) {

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use super::{Script, ScriptLanguage, Workspace};
 use crate::packages::local::MissingModule;
 use crate::packages::{Set, Wanted};
-use crate::policy::ceiling::PackageAccess;
 use crate::policy::granted::Granted;
 use crate::{Error, Hint, Language, Request, Runtime, SandboxMode, blocking};
 
@@ -50,11 +49,11 @@ impl Packages {
                 continue;
             }
             // A block in a script of another language is only text, as in a heredoc.
-            let request = Request::new(language, if is_own { &*script.text } else { "" });
+            let request = Request::new(language, if is_own { &*script.text } else { "" }).build(workspace.policy.build);
             let named = script.packages.iter().filter(|(of, _)| *of == language).map(|(_, name)| name);
             let mut request = named.fold(request, Request::package);
-            request.package_access =
-                if workspace.ceiling.allow_install { PackageAccess::Install } else { PackageAccess::BaseOnly };
+            request.package_access = workspace.ceiling.package_access();
+            request.ceiling = Some(workspace.ceiling.clone());
             let wanted = Wanted::by(&request, Runtime::Process, &workspace.host.0.settings)?;
             packages.wanted.extend(wanted.map(|wanted| (language, wanted)));
         }
@@ -112,7 +111,7 @@ impl Packages {
         let local =
             blocking(move || Ok(Some(missing).filter(|it| !it.name.starts_with(['.', '/'])).and_then(|it| it.hints())))
                 .await;
-        let package = || crate::packages::for_missing_module(module, language, source, Runtime::Process, set);
+        let package = || crate::packages::for_missing_module(module, language, source, Runtime::Process, set, false);
         local.ok().flatten().or_else(|| Some(vec![package()?]))
     }
 }

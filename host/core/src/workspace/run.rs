@@ -19,6 +19,7 @@ use super::{Installed, Script, ScriptLanguage, Workspace};
 use crate::admission::Work;
 use crate::hint::Hints;
 use crate::launch::Exit;
+use crate::output::limits::CPU_LIMIT;
 use crate::output::logs::{Live, Logs};
 use crate::output::mask::Masker;
 use crate::{Error, ErrorKind, Hint, LogChunk, LogStream, Outcome, Protection, Runtime, WorkKind, blocking};
@@ -205,6 +206,7 @@ impl Saved {
         }
         let mut ticket = workspace.host.0.admission.admit(Work {
             kind: WorkKind::Script,
+            tenant: workspace.host.1.tenant.as_ref(),
             id: &self.id,
             handler: None,
             language: script.language.into(),
@@ -219,7 +221,7 @@ impl Saved {
             installed.map_err(|_| too_late())??;
             let queued = Instant::now();
             let slot = tokio::time::timeout(limit.min(until_deadline()), ticket.wait_for_slot()).await;
-            slot.map_err(|_| Error::overloaded("other work held every slot until the deadline"))?;
+            slot.map_err(|_| Error::overloaded("other work held every slot until the deadline"))??;
             let waited = queued.elapsed();
             let launch = Launch::prepare(workspace, script, saved, packages).await?;
             let root = script.list_changes.then(|| workspace.folder()).transpose()?;
@@ -313,15 +315,17 @@ async fn supervise(
 
     let mut printed = Outcome::new(String::new(), Runtime::Process, Ok(None));
     logs.finish(&mut printed);
+    let is_late = |error: &Error| error.kind == ErrorKind::Timeout && error.type_name.as_deref() != Some(CPU_LIMIT);
     Ok(Report {
         exit_code: exit.as_ref().ok().copied(),
-        error: exit.err().map(|error| if error.kind == ErrorKind::Timeout { timed_out(whole, script) } else { error }),
+        error: exit.err().map(|error| if is_late(&error) { timed_out(whole, script) } else { error }),
         stdout: printed.stdout,
         stderr: printed.stderr,
         truncated: printed.truncated,
         wall_ms,
         protections: sandbox.protections.clone(),
         refused_hosts: program.take_refused_hosts(),
+        warnings: sandbox.take_proxy_problems(&program).iter().map(|problem| format!("{problem}.")).collect(),
         ..Report::default()
     })
 }

@@ -65,7 +65,7 @@ impl ScriptLanguage {
             Language::Shell => Some(Self::Shell),
             Language::Python => Some(Self::Python),
             Language::Node => Some(Self::Node),
-            Language::Wasm => None,
+            Language::Wasm | Language::TypeScript => None,
         })
     }
 

@@ -4,8 +4,10 @@ mod calls;
 mod layers;
 mod network;
 mod packages;
+mod projects;
 #[cfg(feature = "wasi")]
 mod round_trip;
+mod sandbox;
 mod session;
 mod supervision;
 mod support;

@@ -1,7 +1,7 @@
 //! The gate: the broker checks each address, connects by itself, and puts that socket in the place of the caller's.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -30,6 +30,10 @@ pub trait Gate: Send + Sync {
     fn allows(&self, address: SocketAddr) -> bool;
     /// Hears of a connection that failed for want of a grant.
     fn refused(&self, address: SocketAddr);
+    /// Makes an allowed connection through a proxy, or gives none if the broker is to connect directly.
+    ///
+    /// The tree gets the error's errno. `is_wanted` says whether it still waits.
+    fn tunnel(&self, address: SocketAddr, is_wanted: &dyn Fn() -> bool) -> Option<io::Result<TcpStream>>;
 }
 
 struct CountedThread(Arc<AtomicUsize>);
@@ -128,6 +132,12 @@ impl Request<'_> {
                     gate.refused(plain);
                 }
             });
+        }
+        // Even a caller that does not block waits for this, as it must have no part in the talk with the proxy.
+        if let Some(tunnel) = gate.tunnel(plain, &|| caller.still_waits().is_ok()) {
+            let socket = OwnedFd::from(tunnel?);
+            notes.copy_options(caller, &socket)?;
+            return notes.replace(caller, &socket, State::Connected);
         }
         let socket = tcp_socket(family_of(address))?;
         notes.copy_options(caller, &socket)?;

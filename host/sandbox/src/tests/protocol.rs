@@ -62,13 +62,15 @@ fn a_setup_round_trips() {
         terminal: true,
         announces_roots: false,
         makes_sockets: true,
+        aliases: vec![("/workspace".into(), "work".into())],
     };
     let bytes = Bytes::default().byte(1).byte(0).number(6).byte(1).text([0, 0xFF]).text("/home");
     let bytes = bytes.number(1).text("wrapper.py").text("pass");
     let bytes = bytes.number(2).text("/usr").byte(2).text("/usr/private").byte(3);
     let bytes = bytes.number(1).text("/data").byte(0);
     let bytes = bytes.number(1).text("/lib").text("usr/lib");
-    check(setup, bytes.byte(0).byte(1).number(u64::MAX).byte(1).byte(0).byte(1));
+    let bytes = bytes.byte(0).byte(1).number(u64::MAX).byte(1).byte(0).byte(1);
+    check(setup, bytes.number(1).text("/workspace").text("work"));
 }
 
 #[test]
@@ -81,6 +83,7 @@ fn a_request_of_each_origin_round_trips() {
     check(request(Origin::Program { command: command() }), with_slots(with_command(0)));
     check(request(Origin::Parent { command: command() }), with_slots(with_command(1)));
     check(request(Origin::Fork), with_slots(start(2)));
+    check(request(Origin::Spawner { command: None }), with_slots(start(3).byte(0)));
 }
 
 #[test]
@@ -99,6 +102,8 @@ fn each_order_round_trips() {
     check(Order::Dismiss, tag(7));
     check(Order::AskForStack, tag(8));
     check(Order::Reusable, tag(9));
+    check(Order::LimitCpu { ns: 7 }, tag(10).number(7));
+    check(Order::Evict, tag(11));
 }
 
 #[test]
@@ -119,10 +124,12 @@ fn each_event_round_trips() {
         (Cause::Tasks, tag(3).byte(3)),
         (Cause::Scratch, tag(3).byte(4)),
         (Cause::Timeout, tag(3).byte(5)),
+        (Cause::Cpu, tag(3).byte(6)),
     ] {
         check(Event::Ended { cause, measures }, bytes.number(7).number(4096));
     }
     check(Event::Granted, tag(4));
+    check(Event::Evicted { pid: 7 }, tag(5).number(7));
 }
 
 /// A new variant fails this test, which is the reminder to give it a round trip above.
@@ -133,11 +140,11 @@ fn tags_past_the_last_variant_are_refused() {
         (0..=u8::MAX).filter(|tag| decode::<T>(&[&[*tag][..], &[0; 64]].concat()).is_some()).collect()
     }
     assert_eq!(known_tags::<Access>(), [0, 1, 2, 3]);
-    assert_eq!(known_tags::<Origin>(), [0, 1, 2]);
-    assert_eq!(known_tags::<Order>(), [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]);
+    assert_eq!(known_tags::<Origin>(), [0, 1, 2, 3]);
+    assert_eq!(known_tags::<Order>(), [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]);
     assert_eq!(known_tags::<Stage>(), [0, 1, 2, 3, 4, 5, 6, 7]);
-    assert_eq!(known_tags::<Cause>(), [0, 1, 2, 3, 4, 5]);
-    assert_eq!(known_tags::<Event>(), [0, 1, 2, 3, 4]);
+    assert_eq!(known_tags::<Cause>(), [0, 1, 2, 3, 4, 5, 6]);
+    assert_eq!(known_tags::<Event>(), [0, 1, 2, 3, 4, 5]);
 }
 
 #[test]

@@ -19,10 +19,11 @@ use serde_json::json;
 
 use self::functions::{Qualified, VERSION};
 use self::signature::Claim;
-pub(crate) use self::signature::is_signed;
+pub(crate) use self::signature::{is_signed, key_id};
 use crate::api::{malformed, named_request};
 use crate::guard::{BodyShare, Buffered};
 use crate::reply::{self, with_header};
+use crate::runs::{self, Refusal};
 use crate::sidecar::sized;
 use crate::{Sidecar, guard};
 
@@ -115,16 +116,28 @@ async fn invoke(
         (body.handler, body.return_files) = (Some(name.clone()), Some(false));
         // Lambda passes it to synchronous calls alone.
         let client = client_context(&headers)?.filter(|_| matches!(invocation, Invocation::RequestResponse));
+        // Parsing copies a payload that is shared, so only one that will be stored is kept.
+        let stored = (matches!(invocation, Invocation::Event) && sidecar.runs.has_store()).then(|| event.clone());
         let request = named_request(&sidecar, body, event).await?;
-        Ok((client.into_iter().fold(request, handler_host::Request::client_context), name, invocation))
+        Ok((client.into_iter().fold(request, handler_host::Request::client_context), name, invocation, stored))
     };
-    let (request, name, invocation) = match translated.await {
+    let (request, name, invocation, stored) = match translated.await {
         Ok(translated) => translated,
         Err(error) => return refusal(&sidecar, &error),
     };
     let outcome = match invocation {
         Invocation::DryRun => return StatusCode::NO_CONTENT.into_response(),
         Invocation::RequestResponse => sidecar.run(API, Some(name), None, share.count_output(request)).await,
+        Invocation::Event if let Some(payload) = stored => {
+            return match runs::submit_event(&sidecar, name, request, payload, share.0).await {
+                Ok(id) => with_header(StatusCode::ACCEPTED.into_response(), REQUEST_ID, &id),
+                Err(Refusal::Request(error)) => refusal(&sidecar, &error),
+                Err(Refusal::Admission(outcome)) => {
+                    let id = outcome.id.clone();
+                    with_header(answer(*outcome, false), REQUEST_ID, &id)
+                }
+            };
+        }
         Invocation::Event => {
             // Nobody waits for it, and nobody gets its output.
             let tracked = sidecar.start(API, Some(name), request.exclude_queue_time(true)).await;

@@ -23,6 +23,12 @@ pub(crate) fn is_signed(headers: &HeaderMap) -> bool {
     headers.get(header::AUTHORIZATION).is_some_and(|value| value.as_bytes().starts_with(SCHEME.as_bytes()))
 }
 
+/// The access key id of a signed request, by which a tenant names itself.
+pub(crate) fn key_id(headers: &HeaderMap) -> Option<&str> {
+    let fields = headers.get(header::AUTHORIZATION)?.to_str().ok()?.strip_prefix(SCHEME)?;
+    fields.split(',').find_map(|field| field.trim().strip_prefix("Credential="))?.split('/').next()
+}
+
 /// What a request's headers say about its signature.
 pub(super) struct Claim {
     region: String,
@@ -70,8 +76,10 @@ impl Claim {
     pub(super) fn verify(&self, head: &Parts, body: &[u8], token: &Token) -> Result<(), Error> {
         match self.expected(head, body, token) {
             Some(expected) if expected.as_bytes().ct_eq(self.signature.as_bytes()).into() => Ok(()),
-            _ => Err(unauthorized("the signature does not match the request")
-                .with_hint("sign with the server's token as the secret access key; a proxy must keep the Host header")),
+            _ => Err(unauthorized("the signature does not match the request").with_hint(
+                "sign with the server's token as the secret access key, and a tenant's name as the access key id; \
+                     a proxy must keep the Host header",
+            )),
         }
     }
 

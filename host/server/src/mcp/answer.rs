@@ -5,7 +5,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 /// The image formats that models take, and how much of them one answer holds.
-const IMAGE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
+pub(super) const IMAGE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 pub(super) const MAX_IMAGE: u64 = 3 << 20;
 pub(super) const MAX_IMAGES: usize = 4;
 const MAX_NAMES: usize = 100;

@@ -1,14 +1,15 @@
 //! `run_handler`, and the named handlers as tools.
 
+use std::collections::BTreeMap;
+
 use handler_host::{Call, Error, Json, Outcome, RequestBody};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::answer::{self, Answer, LastLine, listing};
+use super::schemas::{WHOLE_INPUT, takes_no_object};
 use super::tools::Tools;
 use crate::hints::Caller;
-
-const MAX_DESCRIPTION: usize = 2000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -18,6 +19,10 @@ pub(super) struct RunHandler {
     #[serde(default, deserialize_with = "present")]
     input: Option<Value>,
     packages: Option<Vec<String>>,
+    modules: Option<BTreeMap<String, String>>,
+    entry: Option<String>,
+    typed: Option<bool>,
+    build: Option<bool>,
 }
 
 /// Keeps an input of `null` apart from no input.
@@ -32,12 +37,25 @@ impl Tools {
             let mut body = RequestBody::default();
             (body.language, body.source) = (Some(arguments.language.clone()), Some(arguments.source.clone()));
             (body.input, body.packages) = (input.clone(), arguments.packages.clone());
+            (body.modules, body.entry) = (arguments.modules.clone(), arguments.entry.clone());
+            (body.typed, body.build) = (arguments.typed, arguments.build);
             body
         };
         self.run(body(), Some(body()), last_line).await
     }
 
-    pub(super) async fn run_named(&self, name: String, input: Value, last_line: &LastLine) -> Result<Answer, Error> {
+    pub(super) async fn run_named(
+        &self,
+        name: String,
+        mut input: Value,
+        last_line: &LastLine,
+    ) -> Result<Answer, Error> {
+        if input.as_object().is_some_and(|arguments| arguments.len() == 1 && arguments.contains_key(WHOLE_INPUT)) {
+            let schema = self.catalog.describe(&self.host, &name).await.input_schema.and_then(|it| it.parse().ok());
+            if schema.as_ref().is_some_and(takes_no_object) {
+                input = input[WHOLE_INPUT].take();
+            }
+        }
         let mut body = RequestBody::default();
         (body.handler, body.input) = (Some(name), Some(input.into()));
         // Its source is the operator's own, and needs no record.
@@ -78,14 +96,6 @@ impl Tools {
         }
         Ok(word(outcome))
     }
-
-    pub(super) async fn describe_handler(&self, name: &str) -> String {
-        let comment = self.catalog.opening(name).await.map(|source| opening_comment(&source)).unwrap_or_default();
-        let comment: String = comment.chars().take(MAX_DESCRIPTION).collect();
-        format!("{comment}\n\nCalls the handler {name} with the arguments as its input, and gives its JSON result.")
-            .trim_start()
-            .into()
-    }
 }
 
 fn word(outcome: Outcome) -> Answer {
@@ -110,28 +120,4 @@ fn word(outcome: Outcome) -> Answer {
 fn has_long_number(json: &str) -> bool {
     let mut starts = json.split(|character: char| !character.is_ascii_digit() && character != '.');
     starts.any(|number| number.split('.').next().is_some_and(|whole| whole.len() > 18))
-}
-
-/// The docstring or comment at the top of a source.
-fn opening_comment(source: &str) -> String {
-    let source = source.trim_start_matches('\u{FEFF}');
-    let source =
-        source.strip_prefix("#!").map_or(source, |rest| rest.split_once('\n').unwrap_or_default().1).trim_start();
-    // The block that lists packages may come before the description or right after it.
-    let around_block =
-        [("# /// script", "# ///"), ("// /// script", "// ///")].into_iter().find_map(|(open, close)| {
-            let (before, rest) = source.split_once(open)?;
-            Some(format!("{before}\n{}", rest.split_once(close)?.1))
-        });
-    let source = around_block.as_deref().unwrap_or(source).trim_start();
-    let block = [(r#"""""#, r#"""""#), ("'''", "'''"), ("/*", "*/")]
-        .into_iter()
-        .find_map(|(open, close)| Some(source.strip_prefix(open)?.split_once(close)?.0));
-    let lines: Vec<_> = match block {
-        Some(block) => block.lines().map(|line| line.trim().trim_start_matches('*').trim()).collect(),
-        None => {
-            source.lines().map_while(|line| line.strip_prefix('#').or(line.strip_prefix("//"))).map(str::trim).collect()
-        }
-    };
-    lines.join("\n").trim().into()
 }

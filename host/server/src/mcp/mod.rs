@@ -2,14 +2,16 @@
 
 mod answer;
 mod artifacts;
+mod cells;
 mod handlers;
 mod pages;
+mod schemas;
 mod scripts;
 mod shells;
 mod stdin;
 mod tools;
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use axum::Router;
@@ -34,7 +36,7 @@ use tokio_util::task::TaskTracker;
 use self::answer::{Answer, LastLine};
 use self::artifacts::Contents;
 pub use self::tools::Tools;
-use crate::Server;
+use crate::Sidecar;
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 /// How long the last results may take to leave before their streams are closed.
@@ -54,8 +56,26 @@ pub struct McpAccess {
 
 #[derive(Clone)]
 struct Adapter {
-    tools: Arc<Tools>,
+    /// A reload replaces them, and its clients stay connected.
+    tools: Arc<RwLock<Arc<Tools>>>,
     calls: TaskTracker,
+}
+
+impl Adapter {
+    fn new(tools: Arc<Tools>) -> Self {
+        Self { tools: Arc::new(RwLock::new(tools)), calls: TaskTracker::new() }
+    }
+
+    fn tools(&self) -> Arc<Tools> {
+        self.tools.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+/// One account's `/mcp`.
+#[derive(Clone)]
+pub(crate) struct McpRoute {
+    adapter: Adapter,
+    service: StreamableHttpService<Adapter, LocalSessionManager>,
 }
 
 impl Tools {
@@ -64,10 +84,7 @@ impl Tools {
         let tools = Arc::new(self);
         let failed = |why: &dyn std::fmt::Display| Error::new(ErrorKind::InvalidRequest, format!("MCP: {why}"));
         let serve = async {
-            match (Adapter { tools: tools.clone(), calls: TaskTracker::new() })
-                .serve((stdin::open(), tokio::io::stdout()))
-                .await
-            {
+            match Adapter::new(tools.clone()).serve((stdin::open(), tokio::io::stdout())).await {
                 Ok(service) => service.waiting().await.map(drop).map_err(|why| failed(&why)),
                 Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
                 Err(why) => Err(failed(&why)),
@@ -86,13 +103,10 @@ impl Tools {
     }
 }
 
-impl Server {
-    /// Adds `/mcp`. A drain lets the tool calls in flight finish.
-    #[must_use]
-    pub fn with_mcp(self, mut tools: Tools, access: McpAccess) -> Self {
-        let (sidecar, closed) = (self.sidecar().clone(), CancellationToken::new());
-        tools.sidecar = Some(sidecar.clone());
-        let adapter = Adapter { tools: Arc::new(tools), calls: TaskTracker::new() };
+impl McpRoute {
+    /// Once `ending` is cancelled, the tool calls in flight may finish, and the clients are then let go.
+    pub(crate) fn new(tools: Tools, access: McpAccess, sidecar: &Sidecar, ending: &CancellationToken) -> Self {
+        let (adapter, closed) = (Adapter::new(Arc::new(tools)), CancellationToken::new());
         let origins = LOOPBACK.iter().flat_map(|host| [format!("http://{host}:*"), format!("https://{host}:*")]);
         let config = StreamableHttpServerConfig::default()
             .with_allowed_hosts(LOOPBACK.map(String::from).into_iter().chain(access.hosts))
@@ -104,22 +118,32 @@ impl Server {
         clients.session_config.keep_alive = Some(Duration::from_secs(3600));
         clients.session_config.completed_cache_ttl = KEPT_FOR_RESUMING;
 
-        let Adapter { tools, calls } = adapter.clone();
+        let (last, calls) = (adapter.clone(), adapter.calls.clone());
         // Short of the drain's own limit, so that the scripts' endings get on record.
-        let (draining, timeout) = (sidecar.draining.clone(), sidecar.options.drain_timeout);
+        let (ending, timeout) = (ending.clone(), sidecar.options.drain_timeout);
         let patience = timeout.saturating_sub(Duration::from_secs(3)).max(timeout / 2);
         sidecar.tasks.spawn(async move {
-            draining.cancelled().await;
+            ending.cancelled().await;
             calls.close();
             let was_busy = !calls.is_empty();
             let _ = tokio::time::timeout(patience, calls.wait()).await;
-            tools.stop_scripts().await;
+            last.tools().stop_scripts().await;
             if was_busy {
                 tokio::time::sleep(LAST_RESULTS).await;
             }
             closed.cancel();
         });
-        let service = StreamableHttpService::new(move || Ok(adapter.clone()), Arc::new(clients), config);
+        let for_client = adapter.clone();
+        Self { adapter, service: StreamableHttpService::new(move || Ok(for_client.clone()), Arc::new(clients), config) }
+    }
+
+    pub(crate) fn replace_tools(&self, tools: Tools) {
+        let mut current = self.adapter.tools.write().unwrap_or_else(PoisonError::into_inner);
+        *current = Arc::new(tools.succeeding(&current));
+    }
+
+    pub(crate) fn routes(&self) -> Router<Arc<Sidecar>> {
+        let service = self.service.clone();
         let answer = async move |request: Request| {
             let ends_session = request.method() == Method::DELETE;
             let mut response = service.handle(request).await;
@@ -129,7 +153,7 @@ impl Server {
             }
             response
         };
-        self.mount(Router::new().route("/mcp", any(answer)))
+        Router::new().route("/mcp", any(answer))
     }
 }
 
@@ -137,7 +161,7 @@ impl ServerHandler for Adapter {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_resources().enable_tools().build())
             .with_server_info(Implementation::new("handler", env!("CARGO_PKG_VERSION")))
-            .with_instructions(self.tools.instructions())
+            .with_instructions(self.tools().instructions())
     }
 
     async fn list_tools(
@@ -145,7 +169,7 @@ impl ServerHandler for Adapter {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let tools = serde_json::from_value(self.tools.list().await.into());
+        let tools = serde_json::from_value(self.tools().list().await.into());
         tools.map(ListToolsResult::with_all_items).map_err(|why| ErrorData::internal_error(why.to_string(), None))
     }
 
@@ -155,7 +179,11 @@ impl ServerHandler for Adapter {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let (_in_flight, last_line) = (self.calls.token(), LastLine::default());
-        let call = self.tools.call(&request.name, request.arguments.unwrap_or_default().into(), &last_line);
+        let tools = self.tools();
+        let call = tools.call(&request.name, request.arguments.unwrap_or_default().into(), &last_line);
+        // This is not the task that read the HTTP request.
+        let head = context.extensions.get::<axum::http::request::Parts>();
+        let call = crate::traces::within(head.and_then(|head| crate::traces::from_headers(&head.headers)), call);
         // Dropping a call kills what it started.
         let answer = tokio::select! {
             answer = call => answer,
@@ -164,7 +192,7 @@ impl ServerHandler for Adapter {
         };
         let unknown = || ErrorData::invalid_params(format!("there is no tool named {:?}", request.name), None);
         let Answer { mut text, mut images, structured, is_error } = answer.ok_or_else(unknown)?;
-        if let Err(error) = self.tools.make_room(images.iter().map(|(_, data)| data.len()).sum()).await {
+        if let Err(error) = self.tools().make_room(images.iter().map(|(_, data)| data.len()).sum()).await {
             images.clear();
             text = format!("the images are left out: {error}\n{text}");
         }
@@ -179,7 +207,7 @@ impl ServerHandler for Adapter {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListResourcesResult, ErrorData> {
-        let artifacts = self.tools.registered().await.map_err(protocol_error)?;
+        let artifacts = self.tools().registered().await.map_err(protocol_error)?;
         let resources = artifacts.into_iter().map(|artifact| {
             Resource::new(artifacts::uri(&artifact), artifact.path)
                 .with_mime_type(artifact.mime)
@@ -194,7 +222,7 @@ impl ServerHandler for Adapter {
         _: RequestContext<RoleServer>,
     ) -> Result<ReadResourceResponse, ErrorData> {
         let _in_flight = self.calls.token();
-        let Some((mime, contents)) = self.tools.fetch(&uri).await.map_err(protocol_error)? else {
+        let Some((mime, contents)) = self.tools().fetch(&uri).await.map_err(protocol_error)? else {
             return Err(ErrorData::resource_not_found(format!("no artifact is registered as {uri:?}"), None));
         };
         let contents = match contents {

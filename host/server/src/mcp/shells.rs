@@ -17,12 +17,12 @@ const GRACE: (Duration, u32) = (Duration::from_millis(20), 50);
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "a session is a name or a number")]
-enum Name {
+pub(super) enum Name {
     Text(String),
     Number(u64),
 }
 
-fn name_of(session: Option<Name>) -> String {
+pub(super) fn name_of(session: Option<Name>) -> String {
     match session.unwrap_or(Name::Number(0)) {
         Name::Text(name) => name,
         Name::Number(number) => number.to_string(),

@@ -46,6 +46,7 @@ pub(super) async fn follow(
     });
     // The comment sends the headers on their way, which tells the client that it is subscribed.
     let events = futures_util::stream::iter([Ok(sse::Event::default().comment("subscribed"))]).chain(events);
+    let events = events.take_until(session.sidecar.revoked.clone().cancelled_owned());
     let response = Sse::new(events).keep_alive(KeepAlive::default()).into_response();
     with_header(response, HeaderName::from_static("x-accel-buffering"), "no")
 }

@@ -1,6 +1,7 @@
 //! The routes under `/v1/sessions`.
 
 mod bodies;
+pub(crate) mod cells;
 mod events;
 
 use std::sync::Arc;
@@ -17,49 +18,61 @@ use axum::{Extension, Router};
 use handler_host::session::{Lines, Reply, Sessions, Start, Status};
 use handler_host::{Error, ErrorKind, Outcome};
 use serde::Serialize;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use utoipa::{IntoParams, OpenApi, ToSchema};
 
 use self::bodies::{ExecBody, InputBody, Range, Record, parse};
+use crate::Sidecar;
 use crate::api::malformed;
 use crate::reply::{self, NOT_FOUND, invalid};
-use crate::{Server, Sidecar};
 
 /// How long stopping a session may take.
 const STOP_TIME: Duration = Duration::from_secs(5);
 
 #[derive(OpenApi)]
-#[openapi(paths(list, start, status, stop, exec, input, lines, append, clear, events::follow))]
+#[openapi(paths(list, start, status, stop, exec, cells::cells, input, lines, append, clear, events::follow))]
 pub(crate) struct Description;
 
+/// One account's sessions.
 #[derive(Clone)]
-struct Shared {
-    sessions: Sessions,
-    /// The `exec` calls in flight.
-    waiting: TaskTracker,
+pub(crate) struct SessionRoutes {
+    pub(crate) sessions: Sessions,
+    /// The `exec` calls and cells in flight.
+    pub(crate) waiting: TaskTracker,
 }
 
-impl Server {
-    /// Adds the session routes. A drain lets the commands that callers are waiting for finish, then stops the sessions.
-    #[must_use]
-    pub fn with_sessions(self, sessions: Sessions) -> Self {
-        let shared = Shared { sessions, waiting: TaskTracker::new() };
-        let (Shared { sessions, waiting }, sidecar) = (shared.clone(), self.sidecar());
-        let (draining, patience) = (sidecar.draining.clone(), sidecar.options.drain_timeout.saturating_sub(STOP_TIME));
+impl SessionRoutes {
+    /// Once `ending` is cancelled, the commands that callers are waiting for may finish, and the sessions then stop.
+    pub(crate) fn new(sessions: Sessions, sidecar: &Sidecar, ending: &CancellationToken) -> Self {
+        let shared = Self { sessions, waiting: TaskTracker::new() };
+        let Self { sessions, waiting } = shared.clone();
+        let (ending, patience) = (ending.clone(), sidecar.options.drain_timeout.saturating_sub(STOP_TIME));
         sidecar.tasks.spawn(async move {
-            draining.cancelled().await;
+            ending.cancelled().await;
             waiting.close();
             let _ = tokio::time::timeout(patience, waiting.wait()).await;
             sessions.shutdown().await;
         });
+        shared
+    }
+
+    /// Gives the sessions, with the settings of `new`.
+    pub(crate) fn reconfigure(&self, new: &Sessions) -> Sessions {
+        self.sessions.reconfigure(new);
+        self.sessions.clone()
+    }
+
+    pub(crate) fn routes(&self) -> Router<Arc<Sidecar>> {
         let routes = Router::new()
             .route("/v1/sessions", get(list))
             .route("/v1/sessions/{name}", get(status).put(start).delete(stop))
             .route("/v1/sessions/{name}/exec", post(exec))
+            .route("/v1/sessions/{name}/cells", post(cells::cells))
             .route("/v1/sessions/{name}/input", post(input))
             .route("/v1/sessions/{name}/lines", get(lines).post(append).delete(clear))
             .route("/v1/sessions/{name}/events", get(events::follow));
-        self.mount(routes.layer(Extension(shared)))
+        routes.layer(Extension(self.clone()))
     }
 }
 
@@ -86,7 +99,10 @@ impl FromRequestParts<Arc<Sidecar>> for Session {
         let name = Path::from_request_parts(parts, sidecar).await;
         let Path(name) = name.map_err(|why| reply::refusal(sidecar, malformed(why)))?;
         let shared = Extension::from_request_parts(parts, sidecar).await;
-        let Extension(Shared { sessions, waiting }) = shared.map_err(IntoResponse::into_response)?;
+        let Extension(SessionRoutes { sessions, waiting }) = shared.map_err(IntoResponse::into_response)?;
+        if !sidecar.catalog.ceiling().allow_sessions {
+            return Err(reply::refusal(sidecar, Error::new(ErrorKind::Denied, "this caller may not use sessions")));
+        }
         Ok(Self { name, sessions, waiting, sidecar: sidecar.clone() })
     }
 }
@@ -125,7 +141,7 @@ struct SessionList {
 /// List the sessions, alive and ended.
 #[utoipa::path(get, path = "/v1/sessions", operation_id = "list_sessions",
     responses((status = 200, description = "By name.", body = SessionList)))]
-async fn list(Extension(shared): Extension<Shared>) -> Response {
+async fn list(Extension(shared): Extension<SessionRoutes>) -> Response {
     reply::json(StatusCode::OK, &SessionList { sessions: shared.sessions.list() })
 }
 

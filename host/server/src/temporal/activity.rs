@@ -1,5 +1,6 @@
 //! One attempt at the `run_handler` activity.
 
+use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -12,8 +13,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::payload;
 use crate::Catalog;
-use crate::calls::{shown_cause, shown_id};
+use crate::calls::{Ending, shown_cause, shown_id, shown_labels};
 use crate::hints::Caller;
+use crate::traces::{Span, Subject};
 
 const NAME: &str = "run_handler";
 /// The longest time between heartbeats. A cancel arrives only as the answer to one.
@@ -52,13 +54,23 @@ impl Activities {
                 .with_hint("give it a task queue of its own")),
         };
         let handler = body.as_ref().ok().and_then(|body| body.handler.clone());
+        let (mut span, mut language, mut labels) = (Span::default(), None, BTreeMap::new());
         let outcome = match async { self.request(body?, &task).await }.await {
-            Ok(request) => self.run(request, token, &task, &recall.given).await,
+            Ok(mut request) => {
+                (language, labels) = (Some(request.language()), request.labels().clone());
+                (span, request) = Span::around(request);
+                self.run(request, token, &task, &recall.given).await
+            }
             Err(error) => Outcome::refused(error, self.host.policy().runtime),
         };
         let mut outcome = self.catalog.reader(Caller::Request, handler.as_deref()).outcome(outcome);
         payload::enforce_limit(&mut outcome, self.max_payload);
-        log(&task, handler.as_deref(), &outcome);
+        log(&task, handler.as_deref(), language, &labels, &span, &outcome);
+        if let Some(language) = language {
+            let (id, handler) = (shown_id(&outcome.id), handler.as_deref());
+            let subject = Subject { id, api: "temporal", tenant: None, handler, language, labels: &labels };
+            span.end(&subject, &Ending::from(&outcome));
+        }
         let was_cancelled = outcome.error.as_ref().is_some_and(|error| error.kind == ErrorKind::Cancelled);
         let result = match recall.reason.get() {
             _ if !was_cancelled => payload::result(outcome, self.max_payload),
@@ -125,7 +137,14 @@ fn time_left(task: &Start) -> Option<Duration> {
     of_activity.into_iter().chain(timeout(task.start_to_close_timeout)).min()
 }
 
-fn log(task: &Start, handler: Option<&str>, outcome: &Outcome) {
+fn log(
+    task: &Start,
+    handler: Option<&str>,
+    language: Option<handler_host::Language>,
+    labels: &BTreeMap<String, String>,
+    span: &Span,
+    outcome: &Outcome,
+) {
     let error = outcome.error.as_ref();
     tracing::info!(
         id = shown_id(&outcome.id),
@@ -134,12 +153,17 @@ fn log(task: &Start, handler: Option<&str>, outcome: &Outcome) {
         activity_id = task.activity_id,
         attempt = task.attempt,
         handler = handler.map(shown_id),
+        language = language.map(|language| language.as_str()),
         runtime = outcome.runtime.as_str(),
         outcome = error.map_or("ok", |error| error.kind.as_str()),
+        error_type = Ending::from(outcome).error_type,
+        start = outcome.usage.start.map(|start| start.as_str()),
         wall_ms = outcome.usage.wall_ms,
         queue_ms = outcome.usage.queue_ms,
         cpu_ms = outcome.usage.cpu_ms,
         peak_memory_bytes = outcome.usage.peak_memory_bytes,
+        labels = shown_labels(labels),
+        trace_id = span.trace_id(),
         cause = error.and_then(shown_cause),
         "call"
     );

@@ -133,7 +133,7 @@ fn surroundings(settings: &Settings, policy: &Policy) -> String {
         [] => "none".into(),
         hosts => hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "),
     };
-    format!("Network access: {network}. {}", exec::packages::describe(settings))
+    format!("Network access: {network}. {}", exec::packages::describe(settings, &settings.ceiling()))
 }
 
 /// Keeps the API key from scripts, under whatever name this process has it.

@@ -82,7 +82,9 @@ impl Executor {
         policy.workspace.get_or_insert_with(|| std::env::current_dir().unwrap_or_else(|_| ".".into()));
         let host = settings.host_builder_with_data(policy.clone(), own.data.as_deref()).spares(0);
         let host = policy.workspace.iter().fold(host, handler_host::HostBuilder::user_folder).build();
-        let workspace = Workspace::open(&host, policy)?.with_install(settings.ceiling().allow_install);
+        let (mut ceiling, set) = (handler_host::Ceiling::default(), settings.ceiling());
+        (ceiling.allow_install, ceiling.packages) = (set.allow_install, set.packages);
+        let workspace = Workspace::open(&host, policy)?.with_ceiling(ceiling);
         let runner = own.runner.clone().map(|Program(path)| path);
         let user = own.user.as_deref().map(|name| OtherUser::new(name, settings, &host, runner.as_deref()));
         Ok(Self { user: user.transpose()?, ask: own.ask.unwrap_or(false), host, workspace, runner })

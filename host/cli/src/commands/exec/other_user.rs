@@ -48,6 +48,7 @@ struct Terms {
     env: BTreeMap<String, String>,
     secrets: BTreeMap<String, String>,
     timeout: Duration,
+    cpu_time: Option<Duration>,
     memory: u64,
     processes: u32,
     scratch: u64,
@@ -57,6 +58,10 @@ struct Terms {
     interpreters: BTreeMap<String, PathBuf>,
     runner: Option<PathBuf>,
     landlock_abi: Option<u32>,
+    /// With its credentials, so it is there only for a script that has host grants.
+    proxy: Option<String>,
+    no_proxy: Option<Vec<handler_host::NetGrant>>,
+    proxy_resolves: Option<bool>,
     private: Vec<PathBuf>,
 }
 
@@ -196,12 +201,16 @@ impl Terms {
         let (policy, mut grants) = (host.policy(), host.policy().grants.clone());
         grants.read.iter_mut().chain(&mut grants.write).for_each(|path| *path = absolute(path));
 
-        let is_personal = |name: &str| {
+        let is_personal = |name: &str, value: &str| {
+            let is_login = name.ends_with("_HEADERS") || (name.ends_with("_ENDPOINT") && value.contains('@'));
             ["HOME", "USER", "LOGNAME", "TMPDIR"].contains(&name)
                 || name.starts_with("XDG_")
                 || name.starts_with("HANDLER_")
+                || (name.starts_with("OTEL_") && is_login)
         };
+        let proxy = settings.host.proxy.as_ref();
         let inherited = std::env::vars_os().filter(|_| policy.inherit_env);
+        let inherited = inherited.filter(|(_, value)| !proxy.is_some_and(|proxy| proxy.is_revealed_by(value)));
         let inherited =
             inherited.filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
         let places =
@@ -218,9 +227,10 @@ impl Terms {
             require: policy.require.clone(),
             grants,
             workspace: policy.workspace.as_deref().map(absolute),
-            env: inherited.filter(|(name, _)| !is_personal(name)).chain(policy.env.clone()).collect(),
+            env: inherited.filter(|(name, value)| !is_personal(name, value)).chain(policy.env.clone()).collect(),
             secrets: policy.secrets.iter().map(|(name, value)| (name.clone(), value.expose().into())).collect(),
             timeout: policy.limits.timeout,
+            cpu_time: policy.limits.cpu_time,
             memory: policy.limits.memory,
             processes: policy.limits.processes,
             scratch: policy.limits.scratch,
@@ -229,6 +239,9 @@ impl Terms {
             interpreters,
             runner: runner.map(program),
             landlock_abi: settings.host.landlock_abi,
+            proxy: proxy.filter(|_| !policy.grants.net.is_empty()).map(handler_host::Proxy::expose),
+            no_proxy: settings.host.no_proxy.clone(),
+            proxy_resolves: settings.host.proxy_resolves,
             private: places.into_iter().flatten().flatten().chain(settings.config().map(absolute)).collect(),
         }
     }
@@ -237,6 +250,7 @@ impl Terms {
         let mut policy = Policy::default().with_runtime(self.runtime).with_sandbox(self.sandbox);
         (policy.require, policy.grants) = (self.require.clone(), self.grants.clone());
         (policy.workspace, policy.env) = (self.workspace.clone(), self.env.clone());
+        policy.limits.cpu_time = self.cpu_time;
         let Limits { timeout, memory, processes, scratch, max_source, max_log, .. } = &mut policy.limits;
         (*timeout, *memory, *processes) = (self.timeout, self.memory, self.processes);
         (*scratch, *max_source, *max_log) = (self.scratch, self.max_source, self.max_log);
@@ -252,6 +266,10 @@ impl Terms {
             if let Some(path) = self.interpreters.get(own.language.as_str()).or(fitted) {
                 *own.interpreter = Some(Program(path.clone()));
             }
+        }
+        if let Some(proxy) = &self.proxy {
+            settings.host.proxy = Some(proxy.parse()?);
+            (settings.host.no_proxy, settings.host.proxy_resolves) = (self.no_proxy.clone(), self.proxy_resolves);
         }
         let builder = settings.host_builder(self.policy()).spares(0);
         let builder = self.private.iter().fold(builder, HostBuilder::private_path);

@@ -27,7 +27,19 @@ pub(crate) async fn install_base(host: &Host, packages: &[String], script: Scrip
 }
 
 /// Tells a model which packages it has, and how to get more.
-pub(crate) fn describe(settings: &Settings) -> String {
+pub(crate) fn describe(settings: &Settings, ceiling: &handler_host::Ceiling) -> String {
+    let how = "To have packages installed from PyPI or npm, start the code with these lines, with // for # in \
+               JavaScript:\n# /// script\n# dependencies = [\"name\"]\n# ///";
+    describe_with(settings, ceiling, how)
+}
+
+/// As [`describe`], for cells.
+pub(crate) fn describe_for_cells(settings: &Settings, ceiling: &handler_host::Ceiling) -> String {
+    let how = "To add a package and keep the state, use the line `!pip install NAME` or `!npm install NAME`.";
+    describe_with(settings, ceiling, how)
+}
+
+fn describe_with(settings: &Settings, ceiling: &handler_host::Ceiling, how_to_install: &str) -> String {
     let mut text = String::new();
     for own in settings.host.clone().by_language() {
         if let Some(names) = own.packages.as_deref().filter(|names| !names.is_empty()) {
@@ -35,9 +47,9 @@ pub(crate) fn describe(settings: &Settings) -> String {
             text += &format!("{}{rest} has these packages: {}. ", initial.to_uppercase(), names.join(", "));
         }
     }
-    if !settings.ceiling().allow_install {
+    if !ceiling.allow_install {
         return text + "You cannot have further packages installed.";
     }
-    text + "To have packages installed from PyPI or npm, start the code with these lines, with // for # in \
-            JavaScript:\n# /// script\n# dependencies = [\"name\"]\n# ///"
+    text.extend(ceiling.packages.as_ref().map(|list| format!("You may name only these: {}. ", list.join(", "))));
+    text + how_to_install
 }

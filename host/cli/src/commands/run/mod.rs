@@ -12,12 +12,13 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use handler_host::{Error, ErrorKind, Host, Language, Limits, Outcome, Policy, Request, RequestBody, Runtime, Style};
+use handler_host::{Error, ErrorKind, Host, Limits, Outcome, Policy, Request, RequestBody, Runtime};
 
 use self::input::Input;
+use super::source::{self, LoadFlags};
 use crate::exit::invalid;
 use crate::flags::PolicyFlags;
-use crate::settings::{Settings, flag};
+use crate::settings::Settings;
 use crate::signals::Signals;
 
 /// How long a command that was told to stop waits for a reader of its last words.
@@ -26,19 +27,17 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("handler").required(true).args(["path", "source", "request"]))]
 pub(crate) struct Args {
-    /// The handler's file, ending in .py, .js, .mjs, .cjs or .wasm
-    #[arg(value_name = "FILE")]
+    /// The handler's file, ending in .py, .js, .ts, .sh or .wasm, or a folder that has such a file named handler
+    #[arg(value_name = "FILE|DIR")]
     path: Option<PathBuf>,
     /// Run this source code in place of a file. You must also pass --lang
     #[arg(short = 'e', long = "eval", value_name = "SOURCE", requires = "lang", allow_hyphen_values = true)]
     source: Option<OsString>,
-    /// The handler's language: python, node or wasm [default: chosen by the file's extension]
+    #[command(flatten)]
+    load: LoadFlags,
+    /// Check the input against the handler's annotations or schema, and pass it as the annotated type
     #[arg(long)]
-    lang: Option<String>,
-    /// Choose how the handler is called: handler, plain (as a bare wrapper would), lambda (as AWS does) or named (with
-    /// the input's members as arguments) [default: handler]
-    #[arg(long, value_name = "NAME", value_parser = flag::<Style>)]
-    style: Option<Style>,
+    typed: bool,
     /// Pass this JSON to the handler [default: read it from stdin, or use {} if stdin is a terminal or /dev/null]
     #[arg(long, value_name = "JSON", allow_negative_numbers = true, conflicts_with = "input_file")]
     input: Option<OsString>,
@@ -60,9 +59,9 @@ pub(crate) struct Args {
     /// Save the files that the call creates or changes in its scratch folder to this folder
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Install a PyPI or npm package for the call, such as 'pandas>=2' or lodash@4 (repeatable)
-    #[arg(long = "with", value_name = "PACKAGE")]
-    packages: Vec<String>,
+    /// Give the call a tag of your own, which the handler finds in context.labels (repeatable)
+    #[arg(long = "label", value_name = "K=V", value_parser = label)]
+    labels: Vec<(String, String)>,
     /// Call the handler once for each line of JSON in the input, and print the results in the same order, one to a line
     #[arg(long, conflicts_with_all = ["input", "request"])]
     lines: bool,
@@ -79,6 +78,10 @@ pub(crate) struct Args {
     request: Option<PathBuf>,
     #[command(flatten)]
     policy: PolicyFlags,
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write it as KEY=VALUE")
 }
 
 pub(crate) fn main(mut args: Args) -> Result<ExitCode, Error> {
@@ -137,9 +140,8 @@ impl Args {
 
     /// The call as the flags describe it, but for its input.
     fn handler(&self) -> Result<Request, Error> {
-        let language = self.lang.as_deref().map(str::parse::<Language>).transpose()?;
-        let request = match (&self.path, &self.source, language) {
-            (Some(path), ..) => Request::from_file(path, language)?,
+        let request = match (&self.path, &self.source, self.load.language()?) {
+            (Some(path), _, language) => source::read(path, language)?,
             (None, Some(source), Some(language)) => Request::new(language, source.clone().into_vec()),
             _ => return Err(invalid("name a handler's file, or pass --lang and -e")),
         };
@@ -148,7 +150,8 @@ impl Args {
 
     fn with_extras(&self, request: Request) -> Request {
         let request = self.nan.iter().fold(request, |request, nan| request.nan_as_null(nan == "null"));
-        let request = self.style.into_iter().fold(self.packages.iter().fold(request, Request::package), Request::style);
+        let request = self.labels.iter().fold(request, |request, (key, value)| request.label(key, value));
+        let request = self.load.apply(if self.typed { request.typed(true) } else { request });
         self.out.iter().fold(self.files.iter().fold(request, Request::file), Request::output_dir)
     }
 

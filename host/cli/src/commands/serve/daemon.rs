@@ -4,18 +4,26 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use handler_host::{Error, Host, HostBuilder, Policy};
-use handler_server::Catalog;
+use handler_server::{Catalog, SpanExport};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::logging;
 use crate::exit::invalid;
 use crate::settings::Settings;
 
-/// Does the work with the JSON log, and a thread for each core.
+/// Does the work with the JSON log, the export of spans, and a thread for each core.
 pub(crate) fn run(settings: &Settings, work: impl Future<Output = Result<(), Error>>) -> Result<ExitCode, Error> {
     let _logs = logging::start(settings.sections.serve.log_level)?;
     allow_many_descriptors();
-    crate::runtime::block_on_every_core(work).map(|()| ExitCode::SUCCESS)
+    let traced = async {
+        let export = SpanExport::from_env();
+        let result = work.await;
+        if let Some(export) = export {
+            export.finish().await;
+        }
+        result
+    };
+    crate::runtime::block_on_every_core(traced).map(|()| ExitCode::SUCCESS)
 }
 
 /// The usual limit of 1,024 descriptors would run out before the queue is full.
@@ -41,7 +49,8 @@ pub(crate) fn host(settings: &Settings, policy: Policy, private: impl IntoIterat
 /// A misspelt name would leave the real handler under the common policy, which may be the wider one.
 pub(crate) fn warn_of_idle_profiles(settings: &Settings, catalog: &Catalog) -> Result<(), Error> {
     let found = catalog.list()?;
-    for name in settings.sections.handlers.keys().filter(|name| found.iter().all(|(stem, _)| stem != *name)) {
+    let named = settings.sections.handlers.keys().chain(settings.sections.serve.expose.iter().flatten());
+    for name in named.filter(|name| found.iter().all(|(stem, _)| stem != *name)) {
         tracing::warn!(handler = name, "the settings name a handler that is not there");
     }
     Ok(())

@@ -10,10 +10,12 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::signals::Signals;
 
-/// Runs this command again as a child, tells it when to stop, and reaps orphans until it ends.
-pub(crate) async fn supervise() -> Result<ExitCode, Error> {
+/// Runs this command again as a child, tells it when to stop, and reaps orphans until it ends. One that
+/// `reloads` also gets SIGUSR1.
+pub(crate) async fn supervise(reloads: bool) -> Result<ExitCode, Error> {
     let failed = |why| Error::new(ErrorKind::Internal, format!("cannot start the server beneath PID 1: {why}"));
     let (mut stops, mut exits) = (Signals::catch()?, signal(SignalKind::child()).map_err(failed)?);
+    let mut reload = super::reload::catch_signal()?;
     let mut words = std::env::args_os();
     let name = words.next().unwrap_or_default();
     let program = std::env::current_exe().unwrap_or_else(|_| name.into());
@@ -22,6 +24,7 @@ pub(crate) async fn supervise() -> Result<ExitCode, Error> {
     loop {
         tokio::select! {
             _ = stops.next() => { let _ = kill_process(server, Signal::TERM); }
+            _ = reload.recv(), if reloads => { let _ = kill_process(server, Signal::USR1); }
             _ = exits.recv() => {}
         }
         while let Ok(Some((child, status))) = wait(WaitOptions::NOHANG) {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use handler_host::{Places, Policy};
-use handler_server::{Address, Options};
+use handler_server::{Address, History, Options};
 use tracing::level_filters::LevelFilter;
 
 use crate::settings::{Size, Value, section};
@@ -14,8 +14,11 @@ section! {
     struct ServeSettings {
         /// The address to listen on, written as `HOST:PORT` or `unix:PATH`. Default: `127.0.0.1:8194`.
         listen: Option<Address>,
-        /// A folder of handler files that callers can run by name.
+        /// A folder of handlers that callers can run by name. Each is a file, or a folder with a `handler.*` file.
         handlers: Option<PathBuf>,
+        /// The names in that folder to serve although they do not look like handlers: shell scripts, and TypeScript
+        /// files and folders that are named as helpers or tests are. Default: none.
+        expose: Option<Vec<String>>,
         /// The folder where the server keeps its address, token and records. Default: `$XDG_DATA_HOME/handler`.
         data: Option<PathBuf>,
         /// Whether requests that have the same `reuse` key may share a process. Default: false.
@@ -31,6 +34,14 @@ section! {
         client_timeout: Option<Duration>,
         /// How long running calls get to finish after SIGTERM, before they are killed. Default: 20s.
         drain_timeout: Option<Duration>,
+        /// Whether the history also records the calls that were not submitted, without their source, input, output or
+        /// logs. Default: false.
+        record_calls: Option<bool>,
+        /// How long the history keeps a run after it has ended. Default: 7d.
+        history_max_age: Option<Duration>,
+        /// The limit on the total size of the history's records and outcomes. Past it, the oldest are removed. It is
+        /// never less than 1MiB. Default: 1GiB.
+        history_max_size: Option<Size>,
         /// Whether to run the `preload` field of a Dify request before its code. Default: false.
         dify_preload: Option<bool>,
         /// How much to log: `off`, `error`, `warn`, `info` or `debug`. At `info`, each call logs one line. Default:
@@ -51,6 +62,15 @@ impl ServeSettings {
     pub(crate) fn data_folder(&self, places: &Places) -> Option<PathBuf> {
         let named = self.data.as_ref().map(|folder| std::path::absolute(folder).unwrap_or_else(|_| folder.clone()));
         named.or_else(|| places.data.clone())
+    }
+
+    pub(super) fn history(&self) -> History {
+        let usual = History::default();
+        History {
+            record_calls: self.record_calls.unwrap_or(usual.record_calls),
+            max_age: self.history_max_age.unwrap_or(usual.max_age),
+            max_size: self.history_max_size.map_or(usual.max_size, |Size(bytes)| bytes.max(1 << 20)),
+        }
     }
 
     pub(super) fn options(&self, policy: &Policy) -> Options {

@@ -1,6 +1,7 @@
 //! `handler session`: a client of the running server's session routes.
 
 mod attach;
+mod cell;
 mod remote;
 pub(crate) mod settings;
 
@@ -57,6 +58,9 @@ enum Action {
         #[command(flatten)]
         common: Common,
     },
+    /// Run a cell in a session's Python or Node interpreter, which keeps its variables
+    #[command(help_template = help::LAYOUT, after_help = help::SESSION_CELL)]
+    Cell(cell::Args),
     /// Type into a session's terminal, send it a signal, or resize it
     #[command(help_template = help::LAYOUT, after_help = help::SESSION_INPUT)]
     #[command(group = clap::ArgGroup::new("what").args(["text", "signal", "resize"]))]
@@ -199,9 +203,13 @@ pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
     super::block_on(run(args.action))
 }
 
+fn milliseconds(time: Option<Duration>) -> Option<u64> {
+    time.map(|time| u64::try_from(time.as_millis()).unwrap_or(u64::MAX))
+}
+
 async fn run(action: Action) -> Result<ExitCode, Error> {
-    let milliseconds = |wait: Option<Duration>| wait.map(|wait| u64::try_from(wait.as_millis()).unwrap_or(u64::MAX));
     match action {
+        Action::Cell(args) => cell::run(args).await,
         Action::Exec { name, code, lang, ssh, allow_running, wait, common } => {
             let session = common.session(&name)?;
             let code = match code.filter(|code| code != "-") {

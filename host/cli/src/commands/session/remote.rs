@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::client::Client;
 
 pub(super) struct Remote {
-    client: Client,
+    pub(super) client: Client,
     pub(super) name: String,
     path: String,
 }

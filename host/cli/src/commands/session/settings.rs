@@ -1,11 +1,11 @@
 //! The `[sessions]` and `[ssh.NAME]` tables.
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use handler_host::session::{Sessions, SessionsBuilder, Waits};
 use handler_host::workspace::AuditLog;
-use handler_host::{Error, Host, Limits};
+use handler_host::{Ceiling, Error, Host, Limits, Policy};
 
 use crate::settings::{Settings, Size, section};
 
@@ -70,6 +70,14 @@ section! {
 
 /// Sessions as the settings describe them, with their transcripts in the host's data folder.
 pub(crate) fn sessions_builder(settings: &Settings, host: Host) -> Result<SessionsBuilder, Error> {
+    let mut policy = host.policy().clone();
+    policy.limits = settings.policy(Limits::for_builds())?.limits;
+    let builder = local_sessions(settings, host, policy, settings.ceiling());
+    settings.sections.ssh.iter().try_fold(builder, |builder, (name, ssh)| ssh.add_to(builder, name))
+}
+
+/// Sessions with no SSH target.
+pub(crate) fn local_sessions(settings: &Settings, host: Host, policy: Policy, ceiling: Ceiling) -> SessionsBuilder {
     let own = &settings.sections.sessions;
     let waits = |mut waits: Waits, [first, between, total]: [Option<Duration>; 3]| {
         waits.first_output = first.unwrap_or(waits.first_output);
@@ -77,13 +85,11 @@ pub(crate) fn sessions_builder(settings: &Settings, host: Host) -> Result<Sessio
         waits.total = total.unwrap_or(waits.total);
         waits
     };
-    let mut policy = host.policy().clone();
-    policy.limits = settings.policy(Limits::for_builds())?.limits;
     let audit = AuditLog::new(&host, &policy);
     let builder = Sessions::builder(host)
         .audit(audit)
         .policy(policy)
-        .ceiling(settings.ceiling())
+        .ceiling(ceiling)
         .command_waits(waits(Waits::for_commands(), [own.run_first_output, own.run_between_outputs, own.run_total]))
         .output_waits(waits(
             Waits::for_output(),
@@ -92,8 +98,16 @@ pub(crate) fn sessions_builder(settings: &Settings, host: Host) -> Result<Sessio
     let builder = own.max.into_iter().fold(builder, SessionsBuilder::max_sessions);
     let builder = own.idle_timeout.into_iter().fold(builder, SessionsBuilder::idle_timeout);
     let builder = own.max_transcript.into_iter().fold(builder, |builder, Size(bytes)| builder.max_transcript(bytes));
-    let builder = own.max_text.into_iter().fold(builder, SessionsBuilder::max_text);
-    settings.sections.ssh.iter().try_fold(builder, |builder, (name, ssh)| ssh.add_to(builder, name))
+    own.max_text.into_iter().fold(builder, SessionsBuilder::max_text)
+}
+
+/// For a host that has one client. Every such client has a session 0, and they cannot share a transcript.
+pub(crate) fn own_sessions(builder: SessionsBuilder, host: &Host, folder: &str) -> SessionsBuilder {
+    let own = format!("{folder}/{}-{}", UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), std::process::id());
+    let transcripts = host.places().data.as_ref().map(|data| data.join(own));
+    // A client that starts its host again must not find its remote session replaced by a local one.
+    let remote = AuditLog::new(host, host.policy()).folder().map(|records| records.join("remote-sessions"));
+    builder.transcripts(transcripts).shared_records(remote)
 }
 
 impl SshSettings {

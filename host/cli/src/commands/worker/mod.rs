@@ -13,7 +13,7 @@ use handler_host::Error;
 #[cfg(feature = "temporal")]
 use self::run::run;
 use self::settings::WorkerSettings;
-use super::serve::settings::ServeSettings;
+use super::serve::flags::CatalogFlags;
 use crate::flags::PolicyFlags;
 use crate::settings::section::Setting;
 use crate::settings::{Settings, flag};
@@ -32,15 +32,11 @@ pub(crate) struct Args {
     /// Run at most this many activities at once [default: four for each core, and at least 16]
     #[arg(long, value_name = "N", value_parser = flag::<NonZeroUsize>)]
     slots: Option<NonZeroUsize>,
-    /// Let workflows run the handler files in this folder by name
-    #[arg(long, value_name = "DIR")]
-    handlers: Option<PathBuf>,
+    #[command(flatten)]
+    catalog: CatalogFlags,
     /// Let requests that have the same reuse key share a process. This is quicker, but state carries over between them
     #[arg(long)]
     allow_reuse: bool,
-    /// Let requests ask for packages, in their packages field or in their source code
-    #[arg(long)]
-    allow_install: bool,
     /// Connect with TLS. An API key or any other --tls flag also turns TLS on
     #[arg(long)]
     tls: bool,
@@ -65,16 +61,12 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: Args) -> Result<ExitCode, Error> {
     if rustix::process::getpid().is_init() {
-        return super::block_on(super::serve::init::supervise());
+        return super::block_on(super::serve::init::supervise(false));
     }
     let mut settings = Settings::load(&args.policy)?;
     settings.host.concurrency = args.slots.or(settings.host.concurrency);
-    settings.sections.serve.overlay(ServeSettings {
-        handlers: args.handlers,
-        allow_reuse: args.allow_reuse.then_some(true),
-        ..ServeSettings::default()
-    });
-    settings.sections.grantable.install.overlay(args.allow_install.then_some(true));
+    settings.sections.serve.allow_reuse.overlay(args.allow_reuse.then_some(true));
+    args.catalog.apply(&mut settings);
     settings.sections.worker.overlay(WorkerSettings {
         temporal: args.temporal,
         task_queue: args.task_queue,

@@ -114,19 +114,23 @@ impl Masker {
         [&head[..head.floor_char_boundary(head.len() - before)], CUT, &tail[tail.ceil_char_boundary(after)..]].concat()
     }
 
+    /// Gives nothing if a secret is part of a number, in which no mask can stand.
+    pub(crate) fn mask_json(&self, json: crate::Json) -> Option<crate::Json> {
+        if self.is_empty() {
+            return Some(json);
+        }
+        // Bytes come as base64.
+        let mask = |text: &str| {
+            let decoded = BASE64_STANDARD.decode(text).unwrap_or_default();
+            let decoded = String::from_utf8_lossy(&decoded);
+            if self.mask(&decoded) == decoded { self.mask(text) } else { "***".into() }
+        };
+        json.edit_strings(mask).filter(|json| self.mask(json.as_str()) == json.as_str())
+    }
+
     pub(crate) fn mask_error(&self, error: &mut Error) {
         error.edit_hint(|text| self.mask(text));
-        if !self.is_empty() {
-            // Bytes come as base64.
-            let mask = |text: &str| {
-                let decoded = BASE64_STANDARD.decode(text).unwrap_or_default();
-                let decoded = String::from_utf8_lossy(&decoded);
-                if self.mask(&decoded) == decoded { self.mask(text) } else { "***".into() }
-            };
-            // A secret that is still there is part of a number, in which no mask can stand.
-            let masked = error.data.take().and_then(|data| data.edit_strings(mask));
-            error.data = masked.filter(|data| self.mask(data.as_str()) == data.as_str());
-        }
+        error.data = error.data.take().and_then(|data| self.mask_json(data));
         let optional = [&mut error.type_name, &mut error.traceback].into_iter().flatten();
         for text in optional.chain([&mut error.message]) {
             *text = self.mask(text);

@@ -1,5 +1,6 @@
 //! One call in one worker, from handing in its files to its ending.
 
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,18 +16,19 @@ use super::exchange::{Exchange, Stop};
 use super::imports::Names;
 use super::pool::Pool;
 use super::serve::Unserved;
-use super::stack;
 use super::worker::{Readiness, State, Worker};
+use super::{command, stack};
 use crate::launch::confine;
 use crate::launch::exit::{caps, describe_exit, limit_error};
 use crate::launch::gate::Gate;
+use crate::launch::proxied;
 use crate::launch::shortage::Starting;
-use crate::output::files::{self, HandedIn};
+use crate::output::files::{self, HandedIn, InputFile};
 use crate::runtime::frame::{self, Tag};
 use crate::runtime::hints;
 use crate::runtime::job::{Ending, Job};
 use crate::settings::Settings;
-use crate::{Error, ErrorKind, Style, blocking};
+use crate::{Error, ErrorKind, Hint, LogStream, Style, blocking};
 
 /// How long to wait for a supervisor, which answers at once unless a process is stuck in the kernel.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -56,7 +58,7 @@ pub(super) async fn serve(
     settings: &Settings,
 ) -> Result<Served, Unserved> {
     if pool.recipe.confinement.network == Network::Gated && worker.state.gate.is_none() {
-        let gate = Arc::new(Gate::new(job.policy.grants.net.clone(), settings.resolver.clone()));
+        let gate = Arc::new(Gate::for_grants(&job.policy.grants, settings));
         worker.tree.set_gate(gate.clone());
         worker.state.gate = Some(gate);
     }
@@ -66,18 +68,23 @@ pub(super) async fn serve(
         worker.state.watched = Some(Instant::now());
         worker.tree.watch(caps(&job.policy.limits));
     }
+    if let Some(time) = job.policy.limits.cpu_time {
+        worker.tree.limit_cpu(time);
+    }
     // A little after the host's own deadline, which is the one that gives the error.
     worker
         .tree
         .limit_time(job.time_left().saturating_add(job.policy.limits.grace).saturating_add(Duration::from_millis(20)));
     let exchange = Exchange::new(worker, job).map_err(|why| sandbox::Error::supervisor("watch the call", why))?;
-    let [work, ..] = worker.tree.folders();
+    let [work, _, temp] = worker.tree.folders();
+    let command = pool.commands.program.as_deref().zip(worker.input.as_ref());
     let (tree, stacks) = (&worker.tree, worker.stacks.as_fd());
     let needs_threads = job.request.language.interpreter().is_some_and(|it| it.out_of_threads.is_some());
     let is_starting = needs_threads && !worker.state.loaded && matches!(worker.readiness, Readiness::Unprepared);
     let channel = worker.channel.as_fd();
     let starting = is_starting.then(|| Starting { tree, channel, may_idle: pool.recipe.names_files_at_start() });
-    let mut call = ProcessCall { exchange, tree, stacks, starting, job, folders, learn, work, tally: Tally::Unknown };
+    let tally = Tally::Unknown;
+    let mut call = ProcessCall { exchange, tree, stacks, starting, command, job, folders, learn, work, temp, tally };
     let mut served = call.run(&worker.state, pool.recipe.confinement.writes_outside()).await?;
     let (usage, is_estimated, started) =
         (call.tally.usage(), matches!(call.tally, Tally::Estimated(_)), call.exchange.events.started);
@@ -95,6 +102,13 @@ pub(super) async fn serve(
         // The handler may have caught the refusal, and failed for another reason.
         *error = error.clone().explain(hints::for_refused_hosts(&ending.refused_hosts));
     }
+    for problem in proxied::problems(worker.state.gate.as_deref(), &job.policy, settings) {
+        match &mut ending.result {
+            // With no gate, no connection has failed, so the problem does not explain the error.
+            Err(error) if worker.state.gate.is_some() => *error = error.clone().explain(Hint::new(problem, [])),
+            _ => job.logs.warn(&format!("{problem}.")),
+        }
+    }
     (worker.state.started, worker.state.loaded) = (started, true);
     worker.state.used = usage.unwrap_or_default();
     if let Some((leader, _)) = (served.reusable && !is_estimated).then(|| worker.tree.leader_usage()).flatten() {
@@ -108,10 +122,13 @@ struct ProcessCall<'a> {
     tree: &'a Tree,
     stacks: BorrowedFd<'a>,
     starting: Option<Starting<'a>>,
+    /// For a handler that is a whole command: its program, and its standard input.
+    command: Option<(&'a Path, &'a File)>,
     job: &'a Job,
     folders: &'a CallFolders,
     learn: bool,
     work: PathBuf,
+    temp: PathBuf,
     tally: Tally,
 }
 
@@ -151,14 +168,17 @@ impl ProcessCall<'_> {
             }
         }
         let mut handed_in = HandedIn::new();
-        if !request.files.is_empty() {
-            match job.bounded(self.hand_in()).await {
+        let modules = if state.loaded { Vec::new() } else { request.module_files() };
+        if !request.files.is_empty() || !modules.is_empty() {
+            match job.bounded(self.hand_in(modules)).await {
                 Ok(Ok(Ok(files))) => handed_in = files,
                 Ok(Err(never_started)) => return Err(never_started.into()),
                 Ok(Ok(Err(error))) | Err(error) => return Ok(error.into()),
             }
         }
-        self.send(state);
+        if let Err(error) = self.send(state) {
+            return Ok(error.into());
+        }
         let sent = Instant::now();
         let stop = tokio::select! {
             biased;
@@ -168,6 +188,10 @@ impl ProcessCall<'_> {
         };
         let answered = matches!(stop, Stop::Answered(_));
         let mut ending = self.ending_for(stop)?;
+        // What a command printed is a log, unless it was the result.
+        if let Some(Ok(printed)) = self.exchange.take_printed() {
+            job.logs.write(LogStream::Stdout, &printed);
+        }
         if let Err(error) = &mut ending.result {
             if error.kind == ErrorKind::Timeout {
                 stack::add_to(error, self.stacks, job);
@@ -176,6 +200,7 @@ impl ProcessCall<'_> {
                 self.give_grace().await;
             }
         }
+        job.shorten_paths(&mut ending, &self.temp);
         let mut has_files = has_entries(&self.work);
         let reusable = (request.reuse.is_some() && answered && ending.result.is_ok())
             && !(has_files || job.policy.keep || request.style == Some(Style::Plain))
@@ -246,7 +271,7 @@ impl ProcessCall<'_> {
         self.tree.grant(&self.folders.grants).map_err(|_| Unserved::NeedsOwnSandbox)?;
         loop {
             match self.exchange.events.next().await {
-                Event::Started | Event::Measured(_) => {}
+                Event::Started | Event::Measured(_) | Event::Evicted(_) => {}
                 Event::Granted => return Ok(()),
                 // The folder may have moved, or lie on a file system that was mounted after the pool started.
                 Event::Failed(error) if error.kind == sandbox::ErrorKind::Grant => {
@@ -258,33 +283,49 @@ impl ProcessCall<'_> {
         }
     }
 
-    async fn hand_in(&mut self) -> Result<Result<HandedIn, Error>, sandbox::Error> {
+    async fn hand_in(&mut self, modules: Vec<InputFile>) -> Result<Result<HandedIn, Error>, sandbox::Error> {
         while !self.exchange.events.started {
             if let Event::Failed(error) = self.exchange.events.next().await {
                 return Err(error);
             }
         }
         self.tree.share_scratch();
-        let (work, files) = (self.work.clone(), self.job.request.files.clone());
-        Ok(blocking(move || files::hand_in(&files, &open(&work)?)).await)
+        let (work, temp, files) = (self.work.clone(), self.temp.clone(), self.job.request.files.clone());
+        let hand_in = move || {
+            if !modules.is_empty() {
+                files::hand_in(&modules, &open(&temp)?)?;
+            }
+            files::hand_in(&files, &open(&work)?)
+        };
+        Ok(blocking(hand_in).await)
     }
 
-    fn send(&mut self, state: &State) {
+    fn send(&mut self, state: &State) -> Result<(), Error> {
         let (job, channel) = (self.job, &mut self.exchange.channel);
+        if let Some((program, input)) = self.command {
+            command::give_input(input, job)?;
+            channel.queue_last(command::start(job, program, &self.tree.folders())?);
+            channel.flush();
+            return Ok(());
+        }
         if !state.loaded {
-            channel.queue("source", &job.request.source[..]);
+            channel.queue("source", &job.code()[..]);
         }
         channel.queue("input", job.request.input_text().as_bytes());
         // In a workspace, this is the only way to the files that were handed in or are to come out.
         let work = self.work.to_string_lossy();
         let scratch = job.granted.workspace.as_ref().map(|_| ("HANDLER_SCRATCH", &*work));
-        let mut settings = job.run_frame(scratch);
+        let mut settings = job.run_frame(scratch, Some(&self.temp));
         settings["learn"] = self.learn.into();
+        for (name, value) in job.trace_variables() {
+            settings["call_env"][name] = value.into();
+        }
         if let Some(workspace) = self.folders.workspace.as_deref().filter(|_| !state.loaded) {
             settings["cwd"] = workspace.to_string_lossy().into();
         }
         channel.queue("run", settings.to_string().into_bytes());
         channel.flush();
+        Ok(())
     }
 
     /// The leader's figures, unless the supervisor has something to say or a limit to judge.
@@ -314,6 +355,11 @@ impl ProcessCall<'_> {
                 self.tally = Tally::Ended(Some(usage));
                 let End::Exited(status) = end else { return Ok(limit_ending(end, job)) };
                 let (code, mut how) = describe_exit(status);
+                match (code == Some(0)).then(|| self.exchange.take_printed()).flatten() {
+                    Some(Ok(printed)) => return Ok(command::answer(printed, job)),
+                    Some(Err(error)) => return Ok(error.into()),
+                    None => {}
+                }
                 if let Some(torn) = self.exchange.channel.decoder.torn() {
                     how = format!("{how} ({torn})");
                 }
@@ -336,7 +382,7 @@ impl ProcessCall<'_> {
         let wait = async {
             loop {
                 match self.exchange.events.next().await {
-                    Event::Started | Event::Granted => {}
+                    Event::Started | Event::Granted | Event::Evicted(_) => {}
                     Event::Measured(usage) => {
                         self.tally = Tally::Measured(usage);
                         if !until_dead {
@@ -346,7 +392,7 @@ impl ProcessCall<'_> {
                     }
                     Event::Ended(end, usage) => {
                         self.tally = Tally::Ended(Some(usage));
-                        return matches!(end, End::Memory | End::Tasks | End::Scratch).then_some(end);
+                        return matches!(end, End::Memory | End::Tasks | End::Scratch | End::Cpu).then_some(end);
                     }
                     Event::Failed(_) => {
                         self.tally = Tally::Ended(self.tally.usage());

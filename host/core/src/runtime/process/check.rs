@@ -3,9 +3,9 @@
 use futures_util::future::BoxFuture;
 use handler_sandbox::{Layers, Sandbox, Spec};
 
-use super::ProcessRuntime;
 use super::recipe::Recipe;
 use super::serve::{self, Unserved};
+use super::{ProcessRuntime, command};
 use crate::launch::confine::{self, Confinement, Confiner, Needs};
 use crate::launch::{Launcher, lacks};
 use crate::policy::granted::Granted;
@@ -44,7 +44,7 @@ impl ProcessRuntime {
         policy: &Policy,
         call: Option<&Trial<'_>>,
     ) -> Result<String, Error> {
-        let description = language.require_interpreter()?;
+        let Some(description) = language.interpreter() else { return check_command(language, policy, call).await };
         let (launcher, writer) = (self.pools.launcher.clone(), policy.clone());
         blocking(move || {
             launcher.expect_writes(&writer);
@@ -54,12 +54,7 @@ impl ProcessRuntime {
         let interpreter = self.pools.launcher.interpreter(language).await?;
         let found = format!("{} at {}", interpreter.version, interpreter.program.display());
         if let Some(call) = call {
-            let outcome =
-                call(Request::new(language, description.echo).policy(Policy { keep: false, ..policy.clone() })).await;
-            if let Some(error) = outcome.error {
-                let message = format!("{found} fails a trivial call: {error}\n{}", outcome.stderr);
-                return Err(Error { message: message.trim_end().into(), type_name: None, ..error });
-            }
+            try_call(call, Request::new(language, description.echo), policy, &found).await?;
             if description.parent.has_threads {
                 return Ok(match self.try_forking(language, policy).await {
                     Ok(()) => format!("{found}; forks"),
@@ -87,6 +82,22 @@ impl ProcessRuntime {
         let answered = serve::prove(&pool, &mut worker).await.map_err(|error| error.message)?;
         if answered { Ok(()) } else { Err("its forks do not answer".into()) }
     }
+}
+
+async fn check_command(language: Language, policy: &Policy, call: Option<&Trial<'_>>) -> Result<String, Error> {
+    let found = blocking(move || command::program(language)).await?.display().to_string();
+    if let Some(call) = call {
+        try_call(call, Request::new(language, "cat"), policy, &found).await?;
+    }
+    Ok(found)
+}
+
+/// `found` is what is tried, in words.
+async fn try_call(call: &Trial<'_>, request: Request, policy: &Policy, found: &str) -> Result<(), Error> {
+    let outcome = call(request.policy(Policy { keep: false, entry: None, typed: false, ..policy.clone() })).await;
+    let Some(error) = outcome.error else { return Ok(()) };
+    let message = format!("{found} fails a trivial call: {error}\n{}", outcome.stderr);
+    Err(Error { message: message.trim_end().into(), type_name: None, ..error })
 }
 
 fn check_temp_dir(Launcher { settings, confiner, .. }: &Launcher) -> Result<String, Error> {

@@ -17,6 +17,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::worker::Worker;
 use crate::launch::exit::next_event;
+use crate::output::limits::too_large;
 use crate::output::logs::Logs;
 use crate::runtime::frame::{self, Decoder, Frame, Tag};
 use crate::runtime::job::Job;
@@ -51,7 +52,8 @@ impl<'a> Exchange<'a> {
     pub(super) fn new(worker: &'a Worker, job: &'a Job) -> io::Result<Self> {
         let log = |stream: LogStream| {
             let fd = async_fd(worker.logs[stream as usize].as_fd(), Interest::READABLE)?;
-            io::Result::Ok(LogPipe { fd, stream, logs: &job.logs, is_open: true })
+            let is_result = stream == LogStream::Stdout && worker.input.is_some() && !job.request.script;
+            io::Result::Ok(LogPipe { fd, stream, logs: &job.logs, result: is_result.then(Vec::new), is_open: true })
         };
         let channel = Channel {
             fd: async_fd(worker.channel.as_fd(), Interest::READABLE | Interest::WRITABLE)?,
@@ -61,6 +63,7 @@ impl<'a> Exchange<'a> {
             frames: VecDeque::new(),
             is_open: true,
             announced: 0,
+            ends_after_sending: false,
             has_answered: false,
             was_left_unread: false,
         };
@@ -76,6 +79,9 @@ impl<'a> Exchange<'a> {
         let mut host_function: Option<BoxFuture<String>> = None;
         loop {
             tokio::task::coop::consume_budget().await;
+            if let Err(error) = self.check_printed() {
+                return Stop::Fault(error);
+            }
             let [stdout, stderr] = &mut self.logs;
             let either_log = async {
                 tokio::select! { () = stdout.pump() => {}, () = stderr.pump() => {} }
@@ -86,7 +92,16 @@ impl<'a> Exchange<'a> {
                 // One host function at a time bounds what a handler can make the host hold.
                 arrival = self.channel.next(), if host_function.is_none() => match arrival {
                     Ok(Arrival::Header { length }) => {
-                        if let Err(error) = job.reserve(length).await {
+                        let mut reserving = pin!(job.reserve(length));
+                        let reserved = match (&mut reserving).now_or_never() {
+                            Some(reserved) => reserved,
+                            None => {
+                                // What was printed before the result must not wait with it.
+                                self.drain_logs();
+                                reserving.await
+                            }
+                        };
+                        if let Err(error) = reserved {
                             return Stop::Fault(error);
                         }
                     }
@@ -145,10 +160,24 @@ impl<'a> Exchange<'a> {
     }
 
     /// Takes in what the logs hold now.
-    pub(super) fn drain_logs(&self) {
-        for log in &self.logs {
-            let _ = (0..LAST_READS).all(|_| read_log(*log.fd.get_ref(), log.stream, log.logs).unwrap_or(false));
+    pub(super) fn drain_logs(&mut self) {
+        for LogPipe { fd, stream, logs, result, .. } in &mut self.logs {
+            let _ = (0..LAST_READS).all(|_| read_log(*fd.get_ref(), *stream, logs, result).unwrap_or(false));
         }
+    }
+
+    fn check_printed(&self) -> Result<(), Error> {
+        let (length, limit) =
+            (self.logs[0].result.as_ref().map_or(0, Vec::len) as u64, self.job.policy.limits.max_output);
+        if length > limit { Err(too_large("the start of the result", length, limit)) } else { Ok(()) }
+    }
+
+    /// All that a command has printed as its result. Whatever follows is a log. Gives none for other handlers.
+    pub(super) fn take_printed(&mut self) -> Option<Result<Vec<u8>, Error>> {
+        self.logs[0].result.as_ref()?;
+        self.drain_logs();
+        let checked = self.check_printed();
+        self.logs[0].result.take().map(|printed| checked.map(|()| printed))
     }
 }
 
@@ -197,6 +226,7 @@ pub(super) struct Channel<'a> {
     is_open: bool,
     /// The longest frame whose header has been passed on.
     announced: u64,
+    ends_after_sending: bool,
     /// Whether the wrapper has sent anything.
     has_answered: bool,
     /// Whether the wrapper went before it had read all that was for it.
@@ -215,6 +245,12 @@ impl<'a> Channel<'a> {
     pub(super) fn queue(&mut self, tag: &str, payload: impl Into<Cow<'a, [u8]>>) {
         let payload = payload.into();
         self.outgoing.extend([frame::header(tag, &payload).into_bytes().into(), payload]);
+    }
+
+    /// Queues bytes that are no frame, and then the end of the stream.
+    pub(super) fn queue_last(&mut self, bytes: Vec<u8>) {
+        self.outgoing.push_back(bytes.into());
+        self.ends_after_sending = true;
     }
 
     /// Ends the stream of requests.
@@ -240,6 +276,9 @@ impl<'a> Channel<'a> {
             while let Some(piece) = self.outgoing.pop_front_if(|piece| piece.len() <= self.sent) {
                 self.sent -= piece.len();
             }
+        }
+        if std::mem::take(&mut self.ends_after_sending) {
+            self.hang_up();
         }
         true
     }
@@ -303,6 +342,8 @@ struct LogPipe<'a> {
     fd: AsyncFd<BorrowedFd<'a>>,
     stream: LogStream,
     logs: &'a Logs,
+    /// What has come, if that is a command's result and no log.
+    result: Option<Vec<u8>>,
     is_open: bool,
 }
 
@@ -310,7 +351,7 @@ impl LogPipe<'_> {
     /// Moves one piece to the call's logs. If the pipe has closed, it waits for ever.
     async fn pump(&mut self) {
         self.logs.room().await;
-        let read = |fd: &BorrowedFd| read_log(*fd, self.stream, self.logs);
+        let read = |fd: &BorrowedFd| read_log(*fd, self.stream, self.logs, &mut self.result);
         self.is_open = self.is_open && self.fd.async_io(Interest::READABLE, read).await.unwrap_or(false);
         if !self.is_open {
             std::future::pending().await
@@ -319,9 +360,12 @@ impl LogPipe<'_> {
 }
 
 /// Reads once, and says whether the pipe is still open.
-fn read_log(pipe: BorrowedFd, stream: LogStream, logs: &Logs) -> io::Result<bool> {
+fn read_log(pipe: BorrowedFd, stream: LogStream, logs: &Logs, result: &mut Option<Vec<u8>>) -> io::Result<bool> {
     let mut buffer = [MaybeUninit::uninit(); READ_SIZE];
     let (bytes, _) = rustix::io::read(pipe, &mut buffer)?;
-    logs.write(stream, bytes);
+    match result {
+        Some(result) => result.extend_from_slice(bytes),
+        None => logs.write(stream, bytes),
+    }
     Ok(!bytes.is_empty())
 }

@@ -125,8 +125,8 @@ impl Lane {
         lock(&self.used).elapsed()
     }
 
-    /// The oldest spare that fits the call and is not still importing.
-    pub(super) fn take(&self, call: &CallEnvironment) -> Option<Worker> {
+    /// The oldest spare that fits the call and is not still importing, after the `reserved` oldest.
+    pub(super) fn take(&self, call: &CallEnvironment, reserved: usize) -> Option<Worker> {
         let mut spares = lock(&self.spares);
         self.refresh(&mut spares);
         let fits = |spare: &Worker| match &spare.readiness {
@@ -134,7 +134,7 @@ impl Lane {
             Readiness::Ready(variables) => !variables.missed(call.variables()),
             Readiness::Unprepared | Readiness::Preparing => true,
         };
-        let index = spares.iter().position(fits)?;
+        let index = reserved + spares.iter().skip(reserved).position(fits)?;
         spares.remove(index)
     }
 

@@ -3,6 +3,7 @@
 mod call;
 mod call_folders;
 mod check;
+mod command;
 mod exchange;
 mod imports;
 mod lane;

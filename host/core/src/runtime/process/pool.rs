@@ -53,30 +53,35 @@ impl Pool {
     /// Starts the sandbox. It blocks. `expected` says that more than one call is likely.
     pub(super) fn start(recipe: Recipe, limits: &Limits, expected: bool, launcher: &Launcher) -> Result<Self, Error> {
         let Launcher { settings, confiner, interpreters } = launcher;
-        let (description, confinement) = (recipe.language.require_interpreter()?, &recipe.confinement);
+        let confinement = &recipe.confinement;
         let writable = confinement.granted.paths.iter().filter(|grant| grant.writable);
         interpreters.writable.add(writable.map(|grant| &grant.real), confinement.mode, settings);
-        let interpreter = interpreters.get(recipe.language, launcher)?;
-        let needs = Needs {
+        let description = recipe.language.interpreter();
+        let interpreter = description.map(|_| interpreters.get(recipe.language, launcher)).transpose()?;
+        let needs = interpreter.as_ref().map_or_else(Needs::default, |interpreter| Needs {
             readable: (interpreter.readable.iter().cloned())
                 .chain(recipe.packages.as_ref().map(|set| set.folder().to_owned()))
                 .collect(),
             support_files: interpreter.wrapper.clone(),
-            terminal: false,
-        };
+            ..Needs::default()
+        });
         let mounts = (!confinement.roots.is_empty()).then(MountTable::open).transpose();
         let mounts = mounts.map_err(|why| Error::unavailable(format!("cannot list the mounts: {why}")))?;
         let sandbox = confiner.start(confinement, needs)?;
-        let commands = recipe.commands(description, &interpreter, sandbox.support_dir(), settings);
+        let (commands, why_not_fork) = match description.zip(interpreter) {
+            Some((description, interpreter)) => (
+                recipe.commands(description, &interpreter, sandbox.support_dir(), settings),
+                recipe.why_not_fork(description, &interpreter, settings),
+            ),
+            None => (recipe.commands_without_wrapper()?, Some("it has no wrapper".into())),
+        };
         let caps = Caps {
             memory: limits.memory.max(settings.policy.limits.memory).max(LEAST_CAPS.memory),
             tasks: u64::from(limits.processes).max(LEAST_CAPS.tasks),
             scratch: limits.scratch.max(LEAST_CAPS.scratch),
         };
         Ok(Self {
-            cannot_fork: Mutex::new(
-                recipe.why_not_fork(description, &interpreter, settings).map(|why| NoFork { why, until: None }),
-            ),
+            cannot_fork: Mutex::new(why_not_fork.map(|why| NoFork { why, until: None })),
             mounts: mounts.filter(|_| sandbox.layers().namespaces).map(Mutex::new),
             calls: AtomicU64::new(u64::from(expected || !commands.preload.is_empty())),
             base: Mutex::default(),
@@ -212,6 +217,7 @@ impl Pool {
     ///
     /// A rehearsal makes a call quicker but adds to the work, so it is only for a host that `is_idle`.
     pub(super) fn top_up(&self, lane: &Lane, is_idle: bool) {
+        let is_idle = is_idle && self.commands.program.is_none();
         let rehearse = |spare: &mut Worker| spare.prepare(&self.commands.prepare(&[], true), Readiness::Preparing);
         let spares = lane.check_spares(|spare| {
             if is_idle && matches!(spare.readiness, Readiness::Unprepared) {

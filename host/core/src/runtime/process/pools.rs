@@ -14,8 +14,10 @@ use super::router::Wish;
 use super::worker::Worker;
 use crate::launch::Launcher;
 use crate::policy::granted::Granted;
+use crate::request::modules::Modules;
 use crate::runtime::job::Job;
-use crate::{Error, Load, Policy, lock};
+use crate::runtime::watch::Snapshot;
+use crate::{Error, Load, Policy, Style, lock};
 
 const MAX_POOLS: usize = 8;
 /// Loading a parent takes a core, so only a few load at once, and at the bound one is replaced only now and then.
@@ -39,18 +41,45 @@ impl Drop for Entry {
     }
 }
 
-/// A process that has served a call with a `reuse` key, and what a further call must share with that one.
+/// A process that has served a call with a `reuse` key.
 struct Reusable {
     worker: Worker,
     pool: Arc<Pool>,
+    loaded: Loaded,
+    used: Instant,
+}
+
+/// What a further call must share with the one that a process has served.
+#[derive(PartialEq)]
+struct Loaded {
+    tenant: Option<Arc<str>>,
     key: String,
-    source: bytes::Bytes,
     path: Option<std::path::PathBuf>,
+    functions: Vec<String>,
+    options: (Option<Style>, Option<String>, Option<bool>),
+    snapshot: Option<Arc<Snapshot>>,
+    source: bytes::Bytes,
+    modules: Modules,
     policy: Arc<Policy>,
     granted: Granted,
-    functions: Vec<String>,
-    style: Option<crate::Style>,
-    used: Instant,
+}
+
+impl Loaded {
+    fn by(job: &Job) -> Option<Self> {
+        let request = &job.request;
+        Some(Self {
+            key: request.reuse.clone()?,
+            tenant: job.tenant.clone(),
+            path: request.path.clone(),
+            functions: request.functions.clone(),
+            options: (request.style, request.entry.clone(), request.typed),
+            snapshot: job.snapshot.clone(),
+            source: job.code().clone(),
+            modules: request.modules.clone(),
+            policy: job.policy.clone(),
+            granted: job.granted.clone(),
+        })
+    }
 }
 
 /// Work that would otherwise delay an outcome: dropping a spent process, and starting the next.
@@ -136,13 +165,8 @@ impl Pools {
 
     /// An idle process that this call may share.
     pub(super) fn take_reusable(&self, pool: &Arc<Pool>, job: &Job) -> Option<Worker> {
-        let (request, key) = (&job.request, job.request.reuse.as_ref()?);
-        let matches = |idle: &Reusable| {
-            Arc::ptr_eq(&idle.pool, pool)
-                && (&idle.key, &idle.path, &idle.functions) == (key, &request.path, &request.functions)
-                && (&idle.source, idle.style) == (&request.source, request.style)
-                && (&idle.policy, &idle.granted) == (&job.policy, &job.granted)
-        };
+        let wanted = Loaded::by(job)?;
+        let matches = |idle: &Reusable| Arc::ptr_eq(&idle.pool, pool) && idle.loaded == wanted;
         let mut reusable = lock(&self.reusable);
         loop {
             let index = reusable.iter().rposition(matches)?;
@@ -153,7 +177,8 @@ impl Pools {
         }
     }
 
-    pub(super) fn keep_reusable(&self, mut worker: Worker, pool: Arc<Pool>, key: String, job: &Job) {
+    pub(super) fn keep_reusable(&self, mut worker: Worker, pool: Arc<Pool>, job: &Job) {
+        let Some(loaded) = Loaded::by(job) else { return };
         if !std::mem::replace(&mut worker.state.throttled, true) {
             worker.tree.throttle_when_idle();
         }
@@ -164,20 +189,7 @@ impl Pools {
         if reusable.len() >= self.launcher.settings.concurrency {
             reusable.remove(0);
         }
-        let (source, path, functions) =
-            (job.request.source.clone(), job.request.path.clone(), job.request.functions.clone());
-        reusable.push(Reusable {
-            worker,
-            pool,
-            key,
-            source,
-            path,
-            policy: job.policy.clone(),
-            granted: job.granted.clone(),
-            functions,
-            style: job.request.style,
-            used: Instant::now(),
-        });
+        reusable.push(Reusable { worker, pool, loaded, used: Instant::now() });
     }
 
     pub(super) fn count_running(&self) -> Running<'_> {

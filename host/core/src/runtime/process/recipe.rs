@@ -8,6 +8,7 @@ use std::sync::Arc;
 use handler_sandbox::Command;
 use serde_json::json;
 
+use super::command;
 use super::imports::{self, Names};
 use crate::language::{ForkFacts, Interpreted, Invocation};
 use crate::launch::confine::Confinement;
@@ -15,7 +16,7 @@ use crate::launch::interpreter::Interpreter;
 use crate::launch::{sizing, system};
 use crate::packages::Set;
 use crate::settings::Settings;
-use crate::{Language, Policy};
+use crate::{Error, Language, Policy};
 
 /// Variables that an interpreter or its libraries read only as they load, by how their names start.
 #[rustfmt::skip]
@@ -73,7 +74,7 @@ impl Recipe {
     ) -> Self {
         let env = policy.env.iter().filter(|(name, _)| is_read_at_start(name));
         let env = env.map(|(name, value)| (name.clone(), value.clone())).collect();
-        Self { language, confinement, env, memory: sizing::round(policy.limits.memory), packages }
+        Self { language: language.runs_as(), confinement, env, memory: sizing::round(policy.limits.memory), packages }
     }
 
     /// Whether a variable could have the interpreter read a file of the caller's choosing as it starts.
@@ -107,6 +108,22 @@ impl Recipe {
         env
     }
 
+    /// For a language whose handlers are whole commands. It blocks.
+    pub(super) fn commands_without_wrapper(&self) -> Result<Commands, Error> {
+        let mut env = system::environment(self.confinement.inherit_env, self.confinement.network, None);
+        sizing::apply(&mut env, self.memory);
+        let leader = command::leader(env);
+        Ok(Commands {
+            program: Some(command::program(self.language)?),
+            parent: leader.clone(),
+            leader,
+            leader_loads_library: false,
+            preload: Vec::new(),
+            packages: None,
+            path_files: false,
+        })
+    }
+
     pub(super) fn commands(
         &self,
         description: &Interpreted,
@@ -129,6 +146,7 @@ impl Recipe {
         };
         let parent = &description.parent;
         Commands {
+            program: None,
             leader: command(&description.leader, &env),
             leader_loads_library: description.stacks.needs_library,
             parent: command(&parent.invocation, if parent.adds_packages { &bare_env } else { &env }),
@@ -141,6 +159,8 @@ impl Recipe {
 
 /// How a pool's processes are started.
 pub(super) struct Commands {
+    /// What runs the handler, if that is a whole command. Its processes then take no frames.
+    pub(super) program: Option<PathBuf>,
     /// A process that serves a call.
     pub(super) leader: Command,
     pub(super) leader_loads_library: bool,

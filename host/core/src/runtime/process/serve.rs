@@ -56,6 +56,7 @@ struct Attempt<'a> {
 
 pub(super) async fn serve(pools: &Arc<Pools>, job: &mut Job, mut split: Option<Split>) -> Result<Ending, Error> {
     let policy = job.policy.clone();
+    pools.launcher.settings.check_proxy(&policy)?;
     let mut may_be_warm = true;
     let mut last_error = Error::internal("no process could be made for the call");
     for _ in 0..ATTEMPTS {
@@ -111,8 +112,7 @@ pub(super) fn split_grants(
     granted: &Granted,
 ) -> Option<Split> {
     let settings = &pools.launcher.settings;
-    let is_hosts_own = policy.grants == settings.policy.grants && policy.workspace == settings.policy.workspace;
-    if granted.paths.is_empty() || settings.spares == 0 || is_hosts_own {
+    if granted.paths.is_empty() || settings.spares == 0 {
         return None;
     }
     let own_roots = [&settings.policy.grants, &settings.grantable].into_iter().chain(grantable);
@@ -148,7 +148,8 @@ impl Attempt<'_> {
         };
         // If the parent ended now, nobody would report the call's exit code.
         let _parent = worker.parent.as_ref().and_then(std::sync::Weak::upgrade);
-        let learn = route.is_some() && pools.launcher.settings.max_warm_parents > 0;
+        let learn =
+            route.is_some() && !job.request.language.is_command() && pools.launcher.settings.max_warm_parents > 0;
         let served = call::serve(&mut worker, pool, job, &self.folders, learn, &pools.launcher.settings).await;
         let Served { ending, reusable, lost_supervisor, imported } = match (served, &route) {
             (Err(Unserved::Sandbox(error)), Some((_, lane))) => return Err(self.blame(lane, error)),
@@ -168,12 +169,11 @@ impl Attempt<'_> {
                 pools.add_lane(pool, wish);
             }
         }
-        let spent = match job.request.reuse.clone().filter(|_| reusable) {
-            Some(key) => {
-                pools.keep_reusable(worker, pool.clone(), key, job);
-                None
-            }
-            None => Some(worker),
+        let spent = if reusable {
+            pools.keep_reusable(worker, pool.clone(), job);
+            None
+        } else {
+            Some(worker)
         };
         pools.replenish(pool, route.map(|(_, lane)| lane), spent);
         Ok(Ending { start: Some(start), ..ending })
@@ -202,7 +202,9 @@ impl Attempt<'_> {
             return Err(Unserved::NeedsOwnSandbox);
         }
         lane.mark_used();
-        let mut worker = match lane.take(&call) {
+        // A parent forks in order, so without a spare a quiet tenant would wait behind all of a busy one's calls.
+        let reserved = usize::from(job.has_busy_tenant && self.pools.launcher.settings.spares > 1);
+        let mut worker = match lane.take(&call, reserved) {
             Some(spare) => spare,
             None => {
                 start = if lane.parent.is_some() { start } else { Start::Cold };
@@ -210,7 +212,7 @@ impl Attempt<'_> {
             }
         };
         // Otherwise the next spare starts after this call, so that the two do not compete for a core.
-        if lane.spare_count() == 0 {
+        if lane.spare_count() <= reserved {
             self.pools.replenish(pool, Some(lane.clone()), None);
         }
         match job.bounded(unless_starved(prove(pool, &mut worker))).await.flatten().map_err(Unserved::Final)? {

@@ -1,5 +1,6 @@
 //! A wrapper's process, and the host's ends of its channel and its logs.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
@@ -10,6 +11,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use rustix::pipe::PipeFlags;
 use tokio::io::Interest;
 
+use super::command;
 use super::imports::VariablesRead;
 use super::recipe::Commands;
 use crate::Start;
@@ -25,6 +27,8 @@ pub(super) struct Worker {
     pub(super) logs: [OwnedFd; 2],
     /// A pipe that it writes its stack to when it is asked.
     pub(super) stacks: OwnedFd,
+    /// Its standard input, if it is to run a whole command.
+    pub(super) input: Option<File>,
     /// What it was forked from, if it was.
     pub(super) parent: Option<Weak<Parent>>,
     pub(super) readiness: Readiness,
@@ -84,19 +88,23 @@ impl Worker {
             };
             let channel = rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
             let library = (parent.is_none() && commands.leader_loads_library).then(sandbox::forker_library);
-            io::Result::Ok((channel, log()?, log()?, log()?, library.transpose()?))
+            let input = commands.program.as_ref().map(|_| command::input_file());
+            io::Result::Ok((input.transpose()?, channel, log()?, log()?, log()?, library.transpose()?))
         };
-        let (channel, stdout, stderr, stacks, library) =
+        let (input, channel, stdout, stderr, stacks, library) =
             open().map_err(|why| sandbox::Error::supervisor("open the call's pipes", why))?;
-        // An empty input, two logs, the channel for requests and again for answers, and the pipe for stacks.
+        // An input, which a wrapper leaves empty, two logs, the channel for requests and again for answers, and the pipe for stacks.
         let given = [&stdout.1, &stderr.1, &channel.1, &channel.1, &stacks.1].map(AsFd::as_fd);
-        let slots = Vec::from_iter([None].into_iter().chain(given.into_iter().chain(library).map(Some)));
+        let slots = Vec::from_iter(
+            [input.as_ref().map(AsFd::as_fd)].into_iter().chain(given.into_iter().chain(library).map(Some)),
+        );
         let leader = parent.map_or(Leader::Exec(&commands.leader), |parent| Leader::Fork(parent));
         Ok(Self {
             tree: sandbox.spawn(leader, &slots)?,
             channel: channel.0,
             logs: [stdout.0, stderr.0],
             stacks: stacks.0,
+            input,
             parent: parent.map(Arc::downgrade),
             readiness: Readiness::Unprepared,
             decoder: Decoder::new(0),

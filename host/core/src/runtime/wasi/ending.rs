@@ -92,6 +92,7 @@ pub(super) fn of(report: Report, interruption: Option<Error>, job: &Job) -> Endi
             ending
         }
         Guest::MemoryLimit => crate::output::limits::memory_error(&job.policy.limits).into(),
+        Guest::CpuLimit => crate::output::limits::cpu_error(&job.policy.limits).into(),
         Guest::OutputLimit { what, length } => {
             crate::output::limits::too_large(what, length, job.policy.limits.max_output).into()
         }

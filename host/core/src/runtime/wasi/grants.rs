@@ -73,8 +73,8 @@ pub(super) fn environment(job: &Job, scratch: Option<&Scratch>) -> Result<BTreeM
         let as_text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         };
-        // Our own variables may hold the server's token or the worker's key.
-        env.extend(std::env::vars_os().filter_map(as_text).filter(|(name, _)| !name.starts_with("HANDLER_")));
+        env.extend(crate::launch::system::inherited().filter_map(as_text));
+        env.retain(|_, value: &mut String| crate::settings::proxy::may_inherit(std::ffi::OsStr::new(value), false));
     }
     if let Some([work, home, temp]) = scratch.map(Scratch::folders) {
         // In a workspace, this is the only way to the files that were handed in or are to come out.
@@ -82,6 +82,7 @@ pub(super) fn environment(job: &Job, scratch: Option<&Scratch>) -> Result<BTreeM
         let folders = [("HOME", home), ("TMPDIR", temp)].into_iter().chain(work);
         env.extend(folders.map(|(name, path)| (name.into(), path.to_string_lossy().into())));
     }
+    env.extend(job.trace_variables().into_iter().map(|(name, value)| (name.into(), value)));
     env.extend(job.policy.variables().map(|(name, value)| (name.into(), value.into())));
     // Neither interpreter can follow it, and both would quietly give times in UTC.
     let zone = env.get("TZ").map_or("", |zone| zone.trim_start_matches(':').trim_start_matches("Etc/"));

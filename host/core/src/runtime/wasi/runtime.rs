@@ -11,10 +11,10 @@ use super::scratch::{Scratch, ScratchRoot};
 use super::{ending, grants};
 use crate::output::logs::Logs;
 use crate::policy::granted::Granted;
+use crate::request::functions::Functions;
 use crate::runtime::job::{Ending, Job};
 use crate::settings::Settings;
-use crate::settings::functions::Functions;
-use crate::{Check, Error, Json, Language, LogStream, Policy, Protection, Start, blocking};
+use crate::{Check, Error, Json, Language, LogStream, Policy, Protection, Remedy, Start, blocking};
 
 /// A guest has only what the host hands it, so every call has them all.
 const PROTECTIONS: [Protection; 5] =
@@ -66,7 +66,8 @@ impl WasiRuntime {
             Ok(program) => program,
             Err(error) => return Ok(ending::unprepared(error)),
         };
-        let handed_in = job.bounded(self.scratch_root.hand_in(scratch.as_ref(), &job.request.files)).await??;
+        let handed_in = job.bounded(self.scratch_root.hand_in(scratch.as_ref(), &job.request)).await??;
+        let temp = scratch.as_ref().map(|scratch| scratch.temp());
 
         let working_dir = job.granted.workspace.clone().or_else(|| Some(scratch.as_ref()?.work()));
         let (logs, functions) = (job.logs.clone(), job.functions.clone());
@@ -79,6 +80,7 @@ impl WasiRuntime {
             nan_null: job.request.nan_null,
             working_dir: working_dir.map(|folder| folder.to_string_lossy().into_owned()),
             deadline: job.deadline(),
+            cpu_time: job.policy.limits.cpu_time,
             memory_bytes: job.policy.limits.memory,
             max_output: job.policy.limits.max_output,
             embedder: Arc::new(Outside { logs, functions, mounts, scratch: scratch.clone() }),
@@ -86,9 +88,8 @@ impl WasiRuntime {
         match language.interpreter() {
             None => call.env = env.into_iter().collect(),
             Some(_) => {
-                call.source = job.request.source.clone();
-                call.settings =
-                    job.run_frame(env.iter().map(|(name, value)| (name.as_str(), value.as_str()))).to_string()
+                let env = env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+                (call.source, call.settings) = (job.code().clone(), job.run_frame(env, temp.as_deref()).to_string());
             }
         }
 
@@ -105,6 +106,7 @@ impl WasiRuntime {
         let mut ending = ending::of(report, interruption, job);
         (ending.protections, ending.start, ending.started) = (PROTECTIONS.into(), Some(start), started);
         if let Some(scratch) = scratch {
+            job.shorten_paths(&mut ending, &scratch.temp());
             scratch.finish(job, handed_in, &mut ending).await;
         }
         Ok(ending)
@@ -142,6 +144,10 @@ fn engine(language: Language) -> Option<Guest> {
 /// A check that passes has a hint if the engine cannot be kept in the cache.
 fn check_language(language: Language, programs: &Programs, has_temp_dir: bool) -> Check {
     let name = language.as_str();
+    if language.is_command() {
+        let refusal = Error::unavailable(format!("{} runs only in the process runtime", language.description().noun));
+        return Check::new(name, Err(refusal.with_remedies([Remedy::UseProcess])));
+    }
     let Some(engine) = language.interpreter().map(|interpreter| &interpreter.wasi_engine) else {
         return Check::new(name, Ok("plugins run on wasmtime".into()));
     };

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 
 use cap_std::fs::{Dir, Permissions, PermissionsExt};
 
-use crate::output::files::{self, HandedIn, InputFile};
+use crate::output::files::{self, HandedIn};
 use crate::output::limits::scratch_error;
 use crate::runtime::job::{Ending, Job};
-use crate::{Error, Remedy, blocking, lock};
+use crate::{Error, Remedy, Request, blocking, lock};
 
 const PREFIX: &str = "wasi-";
 const MEASURE_EVERY: Duration = Duration::from_millis(50);
@@ -83,23 +83,29 @@ impl ScratchRoot {
         made.map(|()| temp_dir.to_string()).map_err(|why| format!("cannot use {temp_dir}: {why}"))
     }
 
-    pub(super) async fn hand_in(&self, scratch: Option<&Arc<Scratch>>, files: &[InputFile]) -> Result<HandedIn, Error> {
-        if files.is_empty() {
+    pub(super) async fn hand_in(&self, scratch: Option<&Arc<Scratch>>, request: &Request) -> Result<HandedIn, Error> {
+        let (files, modules) = (request.files.clone(), request.module_files());
+        if files.is_empty() && modules.is_empty() {
             return Ok(HandedIn::new());
         }
         let temp_dir = self.temp_dir.clone();
         let missing = move |why: io::Error| {
-            Error::unavailable(format!("files need a scratch folder, but {} is unusable: {why}", temp_dir.display()))
-                .with_remedies([
-                    Remedy::on_machine("start the host with TMPDIR set to a writable folder"),
-                    Remedy::Read(None),
-                ])
-                .caused_by(&why)
+            Error::unavailable(format!(
+                "files and modules need a scratch folder, but {} is unusable: {why}",
+                temp_dir.display()
+            ))
+            .with_remedies([
+                Remedy::on_machine("start the host with TMPDIR set to a writable folder"),
+                Remedy::Read(None),
+            ])
+            .caused_by(&why)
         };
-        let (scratch, files) =
-            (scratch.ok_or_else(|| missing(io::ErrorKind::NotFound.into()))?.clone(), files.to_vec());
-        let hand_in =
-            move || files::hand_in(&files, &scratch.make().and_then(|()| open(&scratch.work())).map_err(missing)?);
+        let scratch = scratch.ok_or_else(|| missing(io::ErrorKind::NotFound.into()))?.clone();
+        let hand_in = move || {
+            let open = |folder: PathBuf| scratch.make().and_then(|()| open(&folder)).map_err(&missing);
+            files::hand_in(&modules, &open(scratch.temp())?)?;
+            files::hand_in(&files, &open(scratch.work())?)
+        };
         blocking(hand_in).await
     }
 }
@@ -112,6 +118,10 @@ impl Scratch {
 
     pub(super) fn work(&self) -> PathBuf {
         self.folder.join("work")
+    }
+
+    pub(super) fn temp(&self) -> PathBuf {
+        self.folder.join("tmp")
     }
 
     fn root(&self) -> &Path {

@@ -54,12 +54,21 @@ impl AuditLog {
     pub async fn handler(&self, call: &RequestBody) -> Result<String, Error> {
         self.host.check_execution()?;
         let mask = |text: &String| self.masker.mask(text);
-        let fields = json!({
+        let mut fields = json!({
             "language": call.language.as_ref().map(mask),
             "source": call.source.as_ref().map(mask),
             "input": call.input.as_ref().map(|input| self.masker.mask(input.as_str())),
             "with": call.packages.iter().flatten().map(mask).collect::<Vec<_>>(),
         });
+        if let Some(entry) = &call.entry {
+            fields["entry"] = mask(entry).into();
+        }
+        if let Some(modules) = &call.modules {
+            fields["modules"] = modules.iter().map(|(path, text)| (mask(path), mask(text))).collect();
+        }
+        if let Some(build) = call.build {
+            fields["build"] = build.into();
+        }
         self.write("handler", new_id(), fields).await
     }
 
@@ -85,6 +94,12 @@ impl AuditLog {
     ) -> Result<String, Error> {
         let fields = json!({"session": session, "ssh": ssh, "language": language, "code": self.masker.mask(code)});
         self.write("command", new_id(), fields).await
+    }
+
+    pub(crate) async fn cell(&self, session: &str, language: &str, code: &str, with: &[String]) -> Result<(), Error> {
+        let with = Vec::from_iter(with.iter().map(|name| self.masker.mask(name)));
+        let fields = json!({"session": session, "language": language, "code": self.masker.mask(code), "with": with});
+        self.write("cell", new_id(), fields).await.map(drop)
     }
 
     pub(crate) async fn refused(&self, id: String, state: &str) -> Result<(), Error> {

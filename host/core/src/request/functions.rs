@@ -42,6 +42,12 @@ impl Functions {
         Self(names.iter().filter_map(|name| Some((name.clone(), self.0.get(name)?.clone()))).collect())
     }
 
+    /// These and `more`, which win.
+    pub(crate) fn with(mut self, more: &Self) -> Self {
+        self.0.extend(more.0.iter().map(|(name, function)| (name.clone(), function.clone())));
+        self
+    }
+
     pub(crate) fn contains(&self, name: &str) -> bool {
         self.0.contains_key(name)
     }

@@ -1,6 +1,8 @@
 //! The server's log: JSON lines on stderr. A thread of its own writes them in batches, so that a call pays for no
 //! system call, and a reader that stalls loses lines but holds up nothing.
 
+mod line;
+
 use std::io::{self, Write};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -32,7 +34,7 @@ pub(crate) fn start(level: Option<LevelFilter>) -> Result<Logs, Error> {
     let level = level.unwrap_or(LevelFilter::INFO);
     // Below `warn`, other crates may log what a request held.
     let ours = Targets::new().with_default(level.min(LevelFilter::WARN)).with_target("handler", level);
-    let lines = tracing_subscriber::fmt::layer().json().flatten_event(true).with_target(false).with_writer(|| Queued);
+    let lines = tracing_subscriber::fmt::layer().event_format(line::JsonLine).with_writer(|| Queued);
     let failed = |why: String| Error::new(ErrorKind::Internal, format!("cannot start the log: {why}"));
     tracing_subscriber::registry().with(lines).with(ours).try_init().map_err(|why| failed(why.to_string()))?;
     std::thread::Builder::new().name("log".into()).spawn(write_batches).map_err(|_| crate::runtime::no_thread())?;
