@@ -1,0 +1,3 @@
+module handler.invalid/handlerhost
+
+go 1.21

@@ -1,0 +1,10 @@
+export type { CellOptions, CellReply, Display } from "./cell.js";
+export type { CheckOptions, CheckReport, MapOptions, NamedHandler } from "./host.js";
+export { Host } from "./host.js";
+export type { CallError, ErrorKind, Outcome, OutputFile, Usage } from "./outcome.js";
+export { HandlerError } from "./outcome.js";
+export type { StartOptions } from "./private-host.js";
+export type { CallOptions, Cancellable, Grants, Handler, HostFunction, Log } from "./request.js";
+export type { HistoryOptions, RunOptions, RunRecord, RunState, SubmitOptions, Submitted } from "./runs.js";
+export type { ConnectOptions } from "./server.js";
+export type { Session, SessionInput, SessionLines, SessionReply, SessionStatus } from "./session.js";
