@@ -34,6 +34,36 @@ def tarball(root, files):
     return packed.getvalue()
 
 
+# The backend of a package that has only its source. Its module gets the value that the build leaves in FOUND.
+BACKEND = """import zipfile
+FOUND = None
+def get_requires_for_build_wheel(config_settings=None): return {asks!r}
+def build_wheel(folder, config_settings=None, metadata_directory=None):
+    exec({code!r}, globals())
+    with zipfile.ZipFile(folder + "/{stem}-py3-none-any.whl", "w") as wheel:
+        for path, text in {files!r}.items():
+            wheel.writestr(path, text.replace("FOUND = None", "FOUND = " + repr(FOUND)))
+    return "{stem}-py3-none-any.whl"
+"""
+
+
+def stem_of(name, version):
+    return f"{name.replace('-', '_')}-{version}"
+
+
+def wheel_files(name, code, version, needs, files=None, python=">=3"):
+    stem = stem_of(name, version)
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nRequires-Python: {python}\n"
+    files = {
+        f"{name.replace('-', '_')}/__init__.py": f"VERSION = {version!r}\n{code}",
+        **(files or {}),
+        f"{stem}.dist-info/METADATA": metadata + "".join(f"Requires-Dist: {need}\n" for need in needs),
+        f"{stem}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    record = f"{stem}.dist-info/RECORD"
+    return {**files, record: "".join(f"{path},,\n" for path in [*files, record])}
+
+
 class Registry:
     def __init__(self):
         self.files, self.projects, self.packuments, self.requests = {}, {}, {}, []
@@ -67,12 +97,16 @@ class Registry:
     def answer(self, path):
         area, _, name = path.replace("/npm/files/", "/files/").strip("/").partition("/")
         if area == "simple" and name in self.projects:
-            return "text/html", "".join(f'<a href="/files/{file}">{file}</a>' for file in self.projects[name]).encode()
+            links = (f'<a href="/files/{file}#sha256={self.digest(file)}">{file}</a>' for file in self.projects[name])
+            return "text/html", "".join(links).encode()
         if area == "npm" and name in self.packuments:
             return "application/json", json.dumps(self.packuments[name]).encode()
         if area == "files":
             self.flowing.wait()
         return "application/octet-stream", self.files.get(name)
+
+    def digest(self, file):
+        return hashlib.sha256(self.files[file]).hexdigest()
 
     def downloads(self):
         return [path for path in self.requests if "/files/" in path]
@@ -82,16 +116,7 @@ class Registry:
         return f"{self.url}/files/{file}"
 
     def wheel(self, name, code="", version="1.0", needs=(), files=None, python=">=3"):
-        stem = f"{name.replace('-', '_')}-{version}"
-        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nRequires-Python: {python}\n"
-        files = {
-            f"{name.replace('-', '_')}/__init__.py": f"VERSION = {version!r}\n{code}",
-            **(files or {}),
-            f"{stem}.dist-info/METADATA": metadata + "".join(f"Requires-Dist: {need}\n" for need in needs),
-            f"{stem}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        }
-        record = f"{stem}.dist-info/RECORD"
-        files[record] = "".join(f"{path},,\n" for path in [*files, record])
+        stem, files = stem_of(name, version), wheel_files(name, code, version, needs, files, python)
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as archive:
             for path, text in files.items():
@@ -105,9 +130,23 @@ class Registry:
         self.projects.setdefault(name, []).append(f"{name}-1.0.tar.gz")
         return self.serve(f"{name}-1.0.tar.gz", tarball(f"{name}-1.0", {"pyproject.toml": project, "backend.py": code}))
 
-    def npm(self, name, code="", version="1.0.0", **manifest):
+    def sdist(self, name, code="", version="1.0", needs=(), build_needs=(), asks=()):
+        """A package with no wheel, whose build runs `code` and gives one. Its backend `asks` for more build needs."""
+        stem, files = stem_of(name, version), wheel_files(name, "FOUND = None", version, needs)
+        system = f'requires = {json.dumps(build_needs)}\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+        backend = BACKEND.format(asks=list(asks), code=code, stem=stem, files=files)
+        self.projects.setdefault(name, []).append(f"{stem}.tar.gz")
+        contents = {"pyproject.toml": f"[build-system]\n{system}", "backend.py": backend}
+        return self.serve(f"{stem}.tar.gz", tarball(stem, contents))
+
+    def hash(self, name, version="1.0"):
+        """The hash of the one file that a Python package has at this version."""
+        [file] = (file for file in self.projects[name] if file.startswith(stem_of(name, version)))
+        return f"sha256:{self.digest(file)}"
+
+    def npm(self, name, code="", version="1.0.0", files=None, **manifest):
         manifest = {"name": name, "version": version, "main": "index.js", **manifest}
-        data = tarball("package", {"package.json": json.dumps(manifest), "index.js": code})
+        data = tarball("package", {"package.json": json.dumps(manifest), "index.js": code, **(files or {})})
         # A recent npm takes a tarball outside the registry's own path for a dependency by URL.
         url = self.serve(f"{name.replace('/', '-')}-{version}.tgz", data).replace("/files/", "/npm/files/")
         dist = {"tarball": url, "integrity": "sha512-" + base64.b64encode(hashlib.sha512(data).digest()).decode()}

@@ -131,7 +131,7 @@ class Worker:
     logs, wait_for_log, stop = Server.logs, Server.wait_for_log, Server.stop
 
     def __init__(self, runner, service, *args, queue=None, address=None, env=None):
-        self.service, self.queue = service, queue or str(uuid.uuid4())
+        self.runner, self.service, self.queue = runner, service, queue or str(uuid.uuid4())
         with tempfile.NamedTemporaryFile(dir=runner.root, suffix=".log", delete=False) as log:
             self.log_file = Path(log.name)
             target = ["--temporal", address or service.address, "--task-queue", self.queue]

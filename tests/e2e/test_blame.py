@@ -141,9 +141,14 @@ def test_no_command_panics_for_want_of_a_thread(make_handler, count):
 def test_a_node_that_was_refused_a_thread_is_given_up_after_the_shortage_too(make_handler):
     runner, call = make_handler("user"), ("--lang", "node", "-e", ECHO["node"])
     assert runner.outcome(*call)["ok"]
-    # Node aborts loudly with no thread at all, and waits in silence with one more.
-    aborted = ["uv_thread_create" in outcome["stderr"] for outcome in under_each_limit(runner, *call)]
-    limit_processes(runner, aborted.index(True) + 2)
+
+    def limit_at_which_it_aborts():
+        outcomes = enumerate(under_each_limit(runner, *call), 1)
+        return next((count for count, outcome in outcomes if "uv_thread_create" in outcome["stderr"]), None)
+
+    # Node aborts loudly with no thread at all, and waits in silence with one more. The host's own threads vary by one
+    # from run to run, so a sweep can step over that limit.
+    limit_processes(runner, wait_until(limit_at_which_it_aborts, 120) + 1)
     process = runner.start("run", "--json", "--timeout", "100s", *call)
     wait_until(lambda: process.poll() is not None or processes_with(str(runner.tmp)))
     subprocess.run(["prlimit", f"--pid={process.pid}", "--nproc=100:"], check=False, **runner.options())

@@ -13,11 +13,13 @@ FIELDS += ["runtime", "files", "usage", "protections"]
 
 def test_the_result_goes_to_stdout_and_the_logs_to_stderr(handler):
     handler.write(
-        "a.py", "import sys\ndef handler(i):\n print('out')\n sys.stderr.write('err')\n return {'b': 1, 'a': i}"
+        "a.py", "import sys\ndef handler(i):\n print('out')\n sys.stderr.write('err\\n')\n return {'b': 1, 'a': i}"
     )
     done = handler("run", "a.py", "--input", "-5")
     assert (done.returncode, done.stdout) == (0, '{"b":1,"a":-5}\n')
+    # The two streams are separate pipes, so either may be read first.
     assert sorted(done.stderr.splitlines(keepends=True)) == ["err\n", "out\n"]
+    assert handler("run", "--lang", "python", "-e", "def handler(i): print('open', end='')").stderr == "open\n"
 
 
 def test_logs_arrive_while_the_call_runs(handler):

@@ -9,6 +9,7 @@ import pytest
 from conftest import ROOT
 from manual import Reader, steps
 from registry import machines_own_registries
+from serving import ECHO, SLEEP, Server
 from temporal_service import Service
 from test_agent import model  # noqa: F401
 
@@ -18,10 +19,16 @@ EXAMPLES = {
     "": "42\n",
     "run": "2\n2\n3\n42\n",
     "exec": "42\n",
+    "describe": "input_schema",
     "check": '"ok":true',
     "serve": '"output":42',
+    "runs": "done: ok",
+    "runs list": '"id":"order-42"',
+    "runs show": "result   42",
+    "runs cancel": "",
     "session": "test\n",
     "session exec": "/out'\n",
+    "session cell": "4.0\n42\n",
     "session input": "Hello, Ada",
     "session output": "finished",
     "session start": "while sleep 1",
@@ -89,6 +96,12 @@ def test_each_help_opens_with_examples_that_work(handler, request, command):
             reader.swaps[r".*(read -p|--wait 1s).*"] = r"\g<0>; test $? = 124"
             # It needs someone at a terminal, as test_session_cli.py has.
             reader.swaps["^handler session attach build$"] = "true"
+        elif command.startswith("runs"):
+            server = Server(handler)
+            for id, source in ("order-42", ECHO), ("order-43", SLEEP):
+                body = {"id": id, "language": "python", "source": source, "labels": {"flow": "billing"}}
+                assert server.request("POST", "/v1/runs", body | {"input": 42 if source == ECHO else {}}).status == 202
+            assert server.get("/v1/runs/order-42?wait_ms=60000").json["ok"]
         elif command == "agent":
             scripted = request.getfixturevalue("model")
             scripted.replies = ["DONE\ncounted"]

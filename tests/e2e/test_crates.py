@@ -48,7 +48,8 @@ def test_the_tests_can_reuse_the_commands_build():
     """A dependency with other features would be compiled again, with all that depends on it."""
 
     def crates(*selection):
-        listed = cargo(ROOT, "tree", "--locked", "--prefix=none", "--format={p} {f}", *selection)
+        # Without a target, cargo lists a crate only once if both a build script and the workspace use it.
+        listed = cargo(ROOT, "tree", "--locked", "--target=host-tuple", "--prefix=none", "--format={p} {f}", *selection)
         return {line.removesuffix(" (*)") for line in listed.splitlines()}
 
     assert crates("-p", "handler-cli", "--edges=no-dev") - crates("--workspace") == set()

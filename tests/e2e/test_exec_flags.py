@@ -179,6 +179,10 @@ def test_user(caller):
     assert caller("exec", "--user", "daemon", input=f"cat {public}").returncode == 1
     assert caller("exec", "--user", "daemon", "--read", public, input=f"cat {public}").stdout == "text"
     assert caller("exec", "--user", "daemon", "--timeout", "1s", input="sleep 100").returncode == 124
+    spin = caller("exec", "--user", "daemon", "--cpu-time", "100ms", input="while :; do :; done")
+    assert "100ms of processor time" in spin.stderr
+    proxied = caller("exec", "--user", "daemon", "--net", "any", input="true", env={"HANDLER_PROXY": "http://[::1]:1"})
+    assert "bypass the proxy" in proxied.stderr
 
 
 def test_another_users_script_gets_its_arguments(caller):

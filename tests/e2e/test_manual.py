@@ -24,6 +24,7 @@ pytestmark = pytest.mark.timeout(900)
 ELSEWHERE = {
     r"^cargo install ": "tests/ship",
     r"^cargo rustc |^install -D target/|^image/handler ": "tests/ship",
+    r"^clients/build$|^(pip|npm) install .*target/dist": "tests/ship",
     r"^tests/run$": "tests/run",
     r"^fuzz/run ": "fuzz/run",
     r"^rustup target add |^cargo build .* wasm32-wasip2$": "tests/build-plugin",
@@ -195,6 +196,14 @@ def dify(reader, handler, _):
     handler.write("node.json", json.dumps({"language": "python3", "code": "import jinja2, requests; print(1)"}))
     ask = 'curl -s "$CODE_EXECUTION_ENDPOINT/v1/sandbox/run" -H "X-Api-Key: $CODE_EXECUTION_API_KEY" -d @node.json'
     assert json.loads(reader.run(ask)[0])["data"] == {"stdout": "1\n", "stderr": "", "error": "", "exit_code": 0}
+
+
+@scene("engines/e2b")
+def e2b(reader, handler, _):
+    yield
+    assert handler.env["E2B_DOMAIN"] == "localhost" and handler.env["E2B_API_URL"] == handler.env["E2B_SANDBOX_URL"]
+    handler.write("client.py", blocks("docs/engines/e2b.md", "python")[0][1])
+    assert reader.run(f"{TOOLS}/e2b-newest/bin/python client.py")[0] == "7\n2 prices.txt\n\n"
 
 
 @scene("engines/aws-sdks")

@@ -58,7 +58,7 @@ def test_the_tools_and_their_schemas(each_way):
     listed = each_way.list()
     assert set(listed) == {
         *("run_handler", "run_shell", "run_python", "run_node", "register_artifact", "list_artifacts"),
-        *("code_execution", "input", "read_output", "env_check", "add", "handler_input"),
+        *("run_cell", "code_execution", "input", "read_output", "env_check", "add", "handler_input"),
     }
     for found in listed.values():
         jsonschema.Draft202012Validator.check_schema(found.input_schema)
@@ -285,6 +285,7 @@ def test_allow_exec_false_refuses_every_tool_that_runs_code(handler, runner):
     calls = [(name, {"script": "1"}) for name in ("run_shell", "run_python", "run_node")]
     calls += [("run_handler", {"language": "node", "source": "const handler = () => 1"}), ("add", {})]
     calls += [("code_execution", {"action": "terminal", "code": "true"}), ("code_execution", {"action": "reset"})]
+    calls += [("run_cell", {"code": "1"})]
     for connection in [over_stdio(handler, *flags(runner)), over_http(server)]:
         with connection as tools:
             for name, arguments in calls:

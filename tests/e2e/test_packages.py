@@ -324,7 +324,8 @@ def test_simultaneous_commands_share_an_install_outside_their_time_limit(handler
         second.wait(3.2)
     registry.flowing.set()
     assert [json.loads(each.stdout.read())["output"] for each in (first, second)] == ["1.0", "1.0"]
-    assert registry.requests.count("/simple/tiny/") == 1
+    # An install asks twice, the second time for newer versions.
+    assert registry.requests.count("/simple/tiny/") == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -451,7 +452,7 @@ def test_pip_may_ask_musls_loader_for_its_version_and_nothing_more(handler):
     handler.write("pip/__init__.py", "")
 
     def as_pip(*command):
-        installer = [sys.executable, ROOT / "wrappers/python/install.py", "pip"]
+        installer = [sys.executable, ROOT / "wrappers/python/install_tools.py"]
         return subprocess.run(
             [*installer, *command], check=False, **handler.options({"PYTHONPATH": handler.cwd})
         ).stderr

@@ -73,7 +73,8 @@ def test_calls_share_an_install_that_lives_while_any_waits(handler, registry):
         failure(calls[index].result(), "cancelled")
     registry.flowing.set()
     assert [call.result()["output"] for call in calls[2:]] == ["1.0", "1.0"]
-    assert registry.requests.count("/simple/tiny/") == 1
+    # An install asks twice, the second time for newer versions.
+    assert registry.requests.count("/simple/tiny/") == 2
 
     registry.flowing.clear()
     call = in_background(server.run, VERSION, packages=["tiny==1.0"], id="alone")

@@ -200,7 +200,7 @@ def assert_named_and_masked(text, handler):
     assert "hello\n***\n" in text, text
     assert "other.localhost" in text
     records = [path for folder in (handler.data, handler.cwd / ".agent") for path in folder.rglob("*")]
-    assert SECRET not in text + "".join(path.read_text() for path in records if path.is_file())
+    assert SECRET.encode() not in text.encode() + b"".join(path.read_bytes() for path in records if path.is_file())
     assert audit(handler.data)[1]["refused_hosts"] == ["other.localhost", "***.localhost"]
 
 

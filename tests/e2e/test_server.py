@@ -93,7 +93,7 @@ def test_a_named_handler_takes_the_body_as_its_input(server):
     assert server.request("POST", "/v1/handlers/echo", b"{").status == 400
     assert "timeout" in server.request("POST", "/v1/handlers/echo?timeout=1").json["error"]["message"]
     assert server.request("POST", "/v1/handlers/nobody").status == 404
-    assert {"name": "double", "language": "node"} in server.get("/v1/handlers").json["handlers"]
+    assert ("double", "node") in [(it["name"], it["language"]) for it in server.get("/v1/handlers").json["handlers"]]
 
 
 @pytest.mark.parametrize("query", ["", "?reuse=key"])

@@ -187,3 +187,11 @@ def test_allow_exec_false_refuses_every_protocol(handler):
     assert server.request("POST", "/2015-03-31/functions/echo/invocations").status == 403
     dify = server.request("POST", "/v1/sandbox/run", {"language": "python3", "code": "print(1)"}).json
     assert dify["code"] == -500 and "allow_exec" in dify["message"]
+
+
+def test_a_refusal_that_leaves_the_body_unread_says_that_the_connection_closes(handler):
+    server = Server(handler)
+    refused = server.request("POST", "/v1/run", {"source": ""}, {"Authorization": "Bearer wrong"})
+    assert (refused.status, refused.getheader("Connection")) == (401, "close")
+    for kept in (server.request("POST", "/v1/run", {"source": 1}), server.request("GET", "/healthz")):
+        assert kept.getheader("Connection") is None

@@ -79,6 +79,15 @@ def descendants(pid):
     return found
 
 
+def test_an_activity_can_be_a_folder_typescript_or_typed(worker):
+    worker.runner.write("named/step/handler.ts", "import { n } from './n.js'; export const handler = () => n")
+    worker.runner.write("named/step/n.ts", "export const n: number = 7")
+    assert worker.start({"handler": "step"}).result() == 7
+    fields = {"modules": {"n.py": "N = 2"}, "entry": "scale", "typed": True}
+    body = {"language": "python", "source": "from n import N\ndef scale(by: float): return repr(by * N)", **fields}
+    assert worker.start({**body, "input": 3}).result() == "6.0"
+
+
 def test_the_example_survives_a_killed_worker(handler, service):
     example, queue = ROOT / "examples/temporal", str(uuid.uuid4())
     flags = ["--handlers", example / "handlers", "--slots", "8"]

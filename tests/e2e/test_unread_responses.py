@@ -91,7 +91,7 @@ def test_output_waits_for_room_and_a_deadline_does_not_blame_the_handler(server)
         stream = events(response)
         assert next(stream)[0] == "stdout"
     *_, (_, outcome) = stream
-    assert outcome["output"] == "x" * MIB
+    assert (outcome["error"], outcome["output"]) == (None, "x" * MIB)
 
 
 def test_a_large_reply_to_a_get_is_refused(server):
