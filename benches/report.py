@@ -88,8 +88,10 @@ def script(name: str) -> str:
     return printed if printed.startswith("|") else f"```\n{printed}\n```"
 
 
-WARM_PATH = ("ordinary", "folders", "node_work", "memory")
-SCRIPTS = (*WARM_PATH, "command", "http_calls", "wasi", "sessions", "pandas_calls", "soak")
+WARM_PATH = ("ordinary", "folders", "projects", "node_work", "memory")
+SHARED = ("tenants", "history", "shared_soak")
+KEPT = ("sessions", "cells")
+SCRIPTS = (*WARM_PATH, "clients", *SHARED, "command", "http_calls", "wasi", *KEPT, "pandas_calls", "soak")
 SECTIONS: dict[str, Callable[[], str]] = {"calls": calls} | {name: partial(script, name) for name in SCRIPTS}
 
 

@@ -82,7 +82,7 @@ class LeanClient:
 
 
 @contextmanager
-def serve(binary: Path, *flags: str, **settings: object) -> Iterator[Sidecar]:
+def serve(binary: Path, *flags: str, data: Path = Path("data"), **settings: object) -> Iterator[Sidecar]:
     """Starts a server with its usual log, and waits until it is warm. Settings not given have their defaults."""
     with tempfile.TemporaryDirectory(prefix="bench-") as name:
         folder, token = Path(name), secrets.token_hex(16)
@@ -91,7 +91,7 @@ def serve(binary: Path, *flags: str, **settings: object) -> Iterator[Sidecar]:
         env = {name: value for name, value in os.environ.items() if not name.startswith("HANDLER_")}
         env |= {"HANDLER_TOKEN": token, "TMPDIR": str(scratch), "XDG_CONFIG_HOME": str(folder / "config")}
         env |= {f"HANDLER_{name.upper()}": str(value) for name, value in settings.items()}
-        command = [str(binary.resolve()), "serve", "--listen", "127.0.0.1:0", "--data", "data", "--allow-reuse"]
+        command = [str(binary.resolve()), "serve", "--listen", "127.0.0.1:0", "--data", str(data), "--allow-reuse"]
         with log.open("wb") as sink:
             process = subprocess.Popen([*command, *flags], env=env, cwd=folder, stderr=sink)
         try:
