@@ -155,13 +155,7 @@ impl Program {
         self.gate.take_refused()
     }
 
-    /// Its scratch folder, which lasts until it is dropped.
-    pub(crate) fn work_folder(&self) -> PathBuf {
-        let [work, ..] = self.tree.folders();
-        work
-    }
-
-    /// Its own working directory, `HOME` and `TMPDIR`.
+    /// Its own working directory, `HOME` and `TMPDIR`, which last until it is dropped.
     pub(crate) fn folders(&self) -> [PathBuf; 3] {
         self.tree.folders()
     }

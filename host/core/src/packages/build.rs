@@ -78,7 +78,8 @@ async fn build(install: &Install, order: Order, stop: &CancellationToken) -> Res
             return Err(error.explain(hint(install, &program)));
         }
     }
-    let (made, out) = (program.work_folder().join(OUT), order.out.clone());
+    let [work, ..] = program.folders();
+    let (made, out) = (work.join(OUT), order.out.clone());
     let copied = blocking(move || Ok(copy_out(&made, &out))).await?;
     copied.map_err(|why| failure(&format!("cannot take what it made: {why}")).caused_by(&why))
 }
