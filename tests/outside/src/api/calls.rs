@@ -1,12 +1,13 @@
 //! A call in flight, its logs and its outcome.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::hash::Hash;
 use std::path::PathBuf;
 
 use handler_host::{
-    Call, Canceller, Error, Json, LogChunk, LogStream, Outcome, OutputFile, Protection, Runtime, Usage,
+    Call, Canceller, Error, Json, LogChunk, LogStream, Outcome, OutputFile, Protection, Runtime, Secret, Start, Usage,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,6 +19,7 @@ traits! {
     LogStream: [Debug + Copy + Eq + Hash];
     Outcome: [Debug + Clone + Serialize + DeserializeOwned];
     OutputFile: [Debug + Clone + Eq + Serialize + DeserializeOwned];
+    Start: [Debug + Copy + Eq + Serialize + DeserializeOwned];
     Usage: [Debug + Copy + Default + PartialEq + Serialize + DeserializeOwned];
 }
 
@@ -46,6 +48,8 @@ fields! {
         protections: Vec<Protection>,
         kept: Option<PathBuf>,
         refused_hosts: Vec<String>,
+        started: bool,
+        warnings: Vec<String>,
     }
     OutputFile {
         path: String,
@@ -59,6 +63,8 @@ fields! {
         wall_ms: Option<f64>,
         cpu_ms: Option<f64>,
         peak_memory_bytes: Option<u64>,
+        queue_ms: Option<f64>,
+        start: Option<Start>,
     }
 }
 
@@ -70,9 +76,16 @@ functions! {
     LogChunk::text(chunk: &LogChunk) -> Cow<'_, str>;
     Outcome::refused(error: Error, runtime: Runtime) -> Outcome;
     Outcome::into_result(outcome: Outcome) -> Result<Json, Error>;
+    Outcome::redact(outcome: &mut Outcome, secrets: BTreeMap<String, Secret>) -> ();
+
+    Start::as_str(start: Start) -> &'static str;
 }
 
 async_functions! {
     Call::next_log(call: &mut Call) -> Option<LogChunk>;
     Call::outcome(call: Call) -> Outcome;
+}
+
+variants! {
+    Start { Cold, Warm, Reused }
 }

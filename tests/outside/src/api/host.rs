@@ -1,14 +1,17 @@
 //! The host, how it is built, and the functions that need none.
 
 use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::fmt::{Debug, Display};
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
 use handler_host::{
-    Call, Check, EnvCheck, Error, Host, HostBuilder, Language, Load, Outcome, PackageSet, Places, Policy, Progress,
-    Protection, Request, RunningCall, Runtime, env_check, execute, execute_blocking, standalone_wrapper,
+    Call, Ceiling, Check, EnvCheck, Error, HandlerDescription, Hint, Host, HostBuilder, Json, Language, Load, NetGrant,
+    Outcome, PackageSet, Places, Policy, Progress, Protection, Proxy, Request, RunningCall, Runtime, Tenant, WorkKind,
+    act_as_supervisor, env_check, execute, execute_blocking, run_plugin_compiler, standalone_wrapper,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -24,6 +27,10 @@ traits! {
     EnvCheck: [Debug + Clone + Serialize + DeserializeOwned];
     Check: [Debug + Clone + Serialize + DeserializeOwned];
     PackageSet: [Debug + Clone + Eq];
+    WorkKind: [Debug + Copy + Eq + Serialize];
+    Tenant: [Debug + Clone + Eq];
+    HandlerDescription: [Debug + Clone + Default + Eq + Serialize + DeserializeOwned];
+    Proxy: [Debug + Display + Clone + Eq + FromStr<Err = Error>];
 }
 
 fields! {
@@ -44,6 +51,7 @@ fields! {
         pools: usize,
         spare_processes: usize,
         reusable_processes: usize,
+        warm_parents: usize,
     }
     RunningCall {
         id: String,
@@ -52,6 +60,8 @@ fields! {
         runtime: Runtime,
         queued: bool,
         elapsed_ms: u64,
+        tenant: Option<String>,
+        kind: WorkKind,
     }
     EnvCheck {
         ok: bool,
@@ -74,6 +84,13 @@ fields! {
         last_used: SystemTime,
         in_use: bool,
     }
+    HandlerDescription {
+        name: String,
+        description: Option<String>,
+        input_schema: Option<Json>,
+        output_schema: Option<Json>,
+        warnings: Vec<String>,
+    }
 }
 
 functions! {
@@ -88,6 +105,12 @@ functions! {
     Host::load(host: &Host) -> Load;
     Host::package_sets(host: &Host) -> Result<Vec<PackageSet>, Error>;
     Host::prune_package_sets(host: &Host, unused_for: Duration) -> Result<Vec<PackageSet>, Error>;
+    Host::check_scripts(host: &Host, ceiling: &Ceiling) -> Result<(), Error>;
+    Host::for_tenant(host: &Host, tenant: Tenant) -> Host;
+    Host::with_policy(host: &Host, policy: Policy) -> Host;
+    Host::tenant(host: &Host) -> Option<&str>;
+    Host::revoke(host: &Host) -> ();
+    Host::set_refusal(host: &Host, reason: Option<String>) -> ();
 
     HostBuilder::policy(builder: HostBuilder, policy: Policy) -> HostBuilder;
     HostBuilder::concurrency(builder: HostBuilder, calls: usize) -> HostBuilder;
@@ -116,10 +139,37 @@ functions! {
     ) -> HostBuilder;
     HostBuilder::on_progress(builder: HostBuilder, listener: impl Fn(&Progress) + Send + Sync + 'static) -> HostBuilder;
     HostBuilder::build(builder: HostBuilder) -> Host;
+    HostBuilder::max_warm_parents(builder: HostBuilder, parents: usize) -> HostBuilder;
+    HostBuilder::fork_node(builder: HostBuilder, fork: bool) -> HostBuilder;
+    HostBuilder::grantable_root(builder: HostBuilder, folder: impl Into<PathBuf>) -> HostBuilder;
+    HostBuilder::allow_build_net(builder: HostBuilder, grant: NetGrant) -> HostBuilder;
+    HostBuilder::max_cache(builder: HostBuilder, bytes: u64) -> HostBuilder;
+    HostBuilder::user_folder(builder: HostBuilder, folder: impl Into<PathBuf>) -> HostBuilder;
+    HostBuilder::proxy(builder: HostBuilder, proxy: Proxy) -> HostBuilder;
+    HostBuilder::no_proxy(builder: HostBuilder, hosts: NetGrant) -> HostBuilder;
+    HostBuilder::proxy_resolves(builder: HostBuilder, resolves: bool) -> HostBuilder;
+    HostBuilder::plugin_compiler(
+        builder: HostBuilder,
+        program: impl Into<PathBuf>,
+        args: impl IntoIterator<Item = impl Into<OsString>>
+    ) -> HostBuilder;
 
     Places::from_env() -> Places;
     execute_blocking[I: Serialize + ?Sized](language: &str, source: &str, input: &I) -> Result<Value, Error>;
+    act_as_supervisor() -> ();
+    run_plugin_compiler() -> std::io::Result<()>;
     standalone_wrapper(language: Language) -> Result<String, Error>;
+
+    Tenant::new(name: &str) -> Result<Tenant, Error>;
+    Tenant::concurrency(tenant: Tenant, calls: usize) -> Tenant;
+    Tenant::queue(tenant: Tenant, calls: usize) -> Tenant;
+
+    HandlerDescription::unloaded(request: &Request) -> HandlerDescription;
+
+    EnvCheck::word_hints(check: &mut EnvCheck, words: impl Fn(&Hint) -> String) -> ();
+
+    Proxy::expose(proxy: &Proxy) -> String;
+    Proxy::is_revealed_by(proxy: &Proxy, value: &OsStr) -> bool;
 }
 
 async_functions! {
@@ -134,6 +184,8 @@ async_functions! {
     Host::env_check(host: &Host, languages: &[&str]) -> EnvCheck;
     Host::env_check_under(host: &Host, languages: &[&str], policy: &Policy) -> EnvCheck;
     Host::shutdown(host: &Host) -> ();
+    Host::describe(host: &Host, request: Request) -> Result<HandlerDescription, Error>;
+    Host::submit(host: &Host, request: Request) -> Call;
 
     execute[I: Serialize + Sync + ?Sized](language: &str, source: &str, input: &I) -> Result<Value, Error>;
     env_check(languages: &[&str]) -> EnvCheck;
@@ -143,4 +195,8 @@ async_functions! {
 async fn inputs_need_not_be_sync<I: Serialize + ?Sized, O: DeserializeOwned>(host: &Host, request: Request, input: &I) {
     let _ = host.call::<I, O>(request, input).await;
     let _ = execute::<I>("python", "", input).await;
+}
+
+variants! {
+    WorkKind { Call, Script, Cell }
 }

@@ -7,11 +7,13 @@
 mod macros;
 
 mod calls;
+mod cells;
 mod errors;
 mod host;
 mod json;
 mod policy;
 mod requests;
+mod sandbox;
 mod session;
 #[cfg(feature = "ssh")]
 mod ssh;

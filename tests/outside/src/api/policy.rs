@@ -7,7 +7,9 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use handler_host::{Ceiling, Error, Grants, Limits, NetGrant, Policy, Protection, Runtime, SandboxMode, Secret};
+use handler_host::{
+    Ceiling, Error, Grants, Limits, NetGrant, Policy, Protection, Remedy, Runtime, SandboxMode, Secret, Style,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -22,11 +24,13 @@ traits! {
     String: [From<NetGrant>];
     Runtime: [Debug + Display + Copy + Default + Ord + Hash + FromStr<Err = Error> + Serialize + DeserializeOwned];
     SandboxMode: [Debug + Display + Copy + Default + Ord + Hash + FromStr<Err = Error> + Serialize + DeserializeOwned];
+    Style: [Debug + Display + Copy + Ord + Hash + FromStr<Err = Error> + Serialize + DeserializeOwned];
     Protection: [Debug + Display + Copy + Ord + Hash + FromStr<Err = Error> + Serialize + DeserializeOwned];
 }
 
 variants! {
     Runtime { Process, Wasi }
+    Style { Handler, Plain, Lambda, Named }
     SandboxMode { Auto, Landlock, Namespaces, Off }
     Protection { Files, Network, KillTree, Memory, Hidden }
 }
@@ -43,6 +47,10 @@ fields! {
         inherit_env: bool,
         keep: bool,
         limits: Limits,
+        style: Option<Style>,
+        entry: Option<String>,
+        typed: bool,
+        build: bool,
     }
     Grants {
         read: Vec<PathBuf>,
@@ -60,6 +68,8 @@ fields! {
         max_source: u64,
         max_plugin: u64,
         max_log: u64,
+        grace: Duration,
+        cpu_time: Option<Duration>,
     }
     Ceiling {
         grantable: Grants,
@@ -68,6 +78,12 @@ fields! {
         runtimes: Vec<Runtime>,
         allow_reuse: bool,
         allow_install: bool,
+        max_grace: Duration,
+        allow_build: bool,
+        packages: Option<Vec<String>>,
+        allow_inline: bool,
+        allow_scripts: bool,
+        allow_sessions: bool,
     }
 }
 
@@ -82,6 +98,8 @@ functions! {
     Policy::allow_read(policy: Policy, path: impl Into<PathBuf>) -> Policy;
     Policy::allow_write(policy: Policy, folder: impl Into<PathBuf>) -> Policy;
     Policy::allow_net(policy: Policy, grant: NetGrant) -> Policy;
+    Policy::with_grace(policy: Policy, grace: Duration) -> Policy;
+    Policy::with_cpu_time(policy: Policy, time: Duration) -> Policy;
 
     Limits::for_builds() -> Limits;
     Secret::new(value: impl Into<String>) -> Secret;
@@ -90,7 +108,12 @@ functions! {
     NetGrant::public() -> NetGrant;
     Runtime::as_str(runtime: Runtime) -> &'static str;
     SandboxMode::as_str(mode: SandboxMode) -> &'static str;
+    Style::as_str(style: Style) -> &'static str;
     Protection::as_str(protection: Protection) -> &'static str;
+
+    Ceiling::allows(ceiling: &Ceiling, remedy: &Remedy, policy: &Policy) -> bool;
+    Ceiling::set_hosts(ceiling: &Ceiling, policy: &mut Policy, net: Vec<NetGrant>) -> Result<(), Error>;
+    Ceiling::set_memory(ceiling: &Ceiling, policy: &mut Policy, bytes: u64) -> ();
 }
 
 fn variables(policy: &Policy) -> impl Iterator<Item = (&str, &str)> + Send {

@@ -9,7 +9,8 @@ use handler_host::session::{
     Event, Exec, ExecState, Input, Lines, Reply, Sessions, SessionsBuilder, Signal, Start, State, Status, Subscription,
     Waits,
 };
-use handler_host::{Error, Host, Json, Policy, Protection};
+use handler_host::workspace::AuditLog;
+use handler_host::{Ceiling, Error, Host, Json, Policy, Protection};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -71,6 +72,7 @@ fields! {
         protections: Vec<Protection>,
         next_seq: u64,
         transcript_error: Option<String>,
+        audit_error: Option<String>,
     }
     Reply {
         state: ExecState,
@@ -97,6 +99,8 @@ functions! {
     ) -> Result<Option<Status>, Error>;
     Sessions::status(sessions: &Sessions, name: &str) -> Option<Status>;
     Sessions::list(sessions: &Sessions) -> Vec<Status>;
+    Sessions::reconfigure(sessions: &Sessions, other: &Sessions) -> ();
+    Sessions::policy(sessions: &Sessions) -> Policy;
 
     SessionsBuilder::policy(builder: SessionsBuilder, policy: Policy) -> SessionsBuilder;
     SessionsBuilder::transcripts(builder: SessionsBuilder, folder: Option<PathBuf>) -> SessionsBuilder;
@@ -107,6 +111,9 @@ functions! {
     SessionsBuilder::command_waits(builder: SessionsBuilder, waits: Waits) -> SessionsBuilder;
     SessionsBuilder::output_waits(builder: SessionsBuilder, waits: Waits) -> SessionsBuilder;
     SessionsBuilder::build(builder: SessionsBuilder) -> Sessions;
+    SessionsBuilder::ceiling(builder: SessionsBuilder, ceiling: Ceiling) -> SessionsBuilder;
+    SessionsBuilder::shared_records(builder: SessionsBuilder, folder: Option<PathBuf>) -> SessionsBuilder;
+    SessionsBuilder::audit(builder: SessionsBuilder, log: AuditLog) -> SessionsBuilder;
 
     Waits::for_commands() -> Waits;
     Waits::for_output() -> Waits;
@@ -123,6 +130,8 @@ functions! {
     Exec::reset() -> Exec;
     Exec::wait(exec: Exec, wait: Duration) -> Exec;
     Exec::allow_running(exec: Exec, allow: bool) -> Exec;
+    Exec::ssh(exec: Exec, target: impl Into<String>) -> Exec;
+    Exec::audit(exec: Exec, log: AuditLog) -> Exec;
 
     Signal::as_str(signal: Signal) -> &'static str;
     State::as_str(state: State) -> &'static str;
@@ -138,5 +147,6 @@ async_functions! {
     Sessions::clear(sessions: &Sessions, name: &str) -> Result<(), Error>;
     Sessions::subscribe(sessions: &Sessions, name: &str, after: Option<u64>) -> Result<Subscription, Error>;
     Sessions::shutdown(sessions: &Sessions) -> ();
+    Sessions::stored_target(sessions: &Sessions, name: &str) -> Result<Option<String>, Error>;
     Subscription::next(subscription: &mut Subscription) -> Option<Event>;
 }

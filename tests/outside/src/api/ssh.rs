@@ -1,11 +1,11 @@
 //! Sessions on other machines.
 
 use std::fmt::Debug;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use handler_host::Secret;
 use handler_host::session::{SessionsBuilder, SshTarget};
+use handler_host::{Error, Secret};
 
 traits! {
     SshTarget: [Debug + Clone];
@@ -26,4 +26,7 @@ functions! {
     SshTarget::known_hosts(target: SshTarget, file: impl Into<PathBuf>) -> SshTarget;
     SshTarget::keepalive(target: SshTarget, interval: Duration) -> SshTarget;
     SshTarget::connect_timeout(target: SshTarget, timeout: Duration) -> SshTarget;
+    SshTarget::from_config(file: &Path, host: &str, user: Option<&str>, port: Option<u16>) -> Result<SshTarget, Error>;
+    SshTarget::passphrase(target: SshTarget, passphrase: Secret) -> SshTarget;
+    SshTarget::without_agent(target: SshTarget) -> SshTarget;
 }

@@ -1,5 +1,6 @@
 //! Whole scripts, run in a folder that lasts.
 
+use std::ffi::OsString;
 use std::fmt::Debug;
 use std::hash::Hash;
 use std::os::fd::OwnedFd;
@@ -7,8 +8,10 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
-use handler_host::workspace::{Artifact, Installed, Report, Running, Saved, Script, ScriptLanguage, Workspace};
-use handler_host::{Error, Host, Language, LogChunk, OutputFile, Policy, Protection};
+use handler_host::workspace::{
+    Artifact, AuditLog, Installed, Report, Running, Saved, Script, ScriptLanguage, Workspace,
+};
+use handler_host::{Error, Hint, Host, Language, LogChunk, Outcome, OutputFile, Policy, Protection, RequestBody};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -21,6 +24,7 @@ traits! {
     Report: [Debug + Clone + Default + Serialize + DeserializeOwned];
     Artifact: [Debug + Clone + Eq + Serialize + DeserializeOwned];
     Installed: [Debug + Clone];
+    AuditLog: [Debug + Clone];
 }
 
 variants! {
@@ -49,6 +53,7 @@ fields! {
         hint: Option<String>,
         kept: Option<PathBuf>,
         audit_error: Option<String>,
+        warnings: Vec<String>,
     }
     Artifact {
         path: String,
@@ -83,12 +88,22 @@ functions! {
     Script::merge_output(script: Script, merge: bool) -> Script;
     Script::list_changes(script: Script, list: bool) -> Script;
     Script::stream_whole_logs(script: Script, whole: bool) -> Script;
+    Script::args(script: Script, args: impl IntoIterator<Item = impl Into<OsString>>) -> Script;
 
     ScriptLanguage::as_str(language: ScriptLanguage) -> &'static str;
+    ScriptLanguage::from_extension_or_program(name: &str) -> Option<ScriptLanguage>;
+    ScriptLanguage::locate_package(language: ScriptLanguage, package: &str) -> (Language, &str);
     Saved::language(saved: &Saved) -> ScriptLanguage;
     Saved::text(saved: &Saved) -> &str;
     Saved::start(saved: Saved) -> Running;
+    Saved::id(saved: &Saved) -> &str;
     Running::cancel(running: &Running) -> ();
+
+    AuditLog::new(host: &Host, policy: &Policy) -> AuditLog;
+    AuditLog::with_note(log: AuditLog, note: &str) -> AuditLog;
+    AuditLog::folder(log: &AuditLog) -> Option<&Path>;
+
+    Report::word_hints(report: &mut Report, words: impl Fn(&Hint) -> String) -> ();
 }
 
 async_functions! {
@@ -103,6 +118,10 @@ async_functions! {
     Saved::finish(saved: Saved, result: Result<Report, Error>) -> Result<Report, Error>;
     Running::next_log(running: &mut Running) -> Option<LogChunk>;
     Running::report(running: Running) -> Result<Report, Error>;
+
+    AuditLog::handler(log: &AuditLog, call: &RequestBody) -> Result<String, Error>;
+    AuditLog::returned(log: &AuditLog, id: String, outcome: &Outcome) -> Result<(), Error>;
+    AuditLog::input(log: &AuditLog, session: &str, ssh: Option<&str>, keys: &str) -> Result<(), Error>;
 }
 
 /// Only a caller who sends the future to another thread needs a path that can be sent.
