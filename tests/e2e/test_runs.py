@@ -177,6 +177,22 @@ def test_the_command_lists_and_shows(server):
     assert command("runs", "show", "nobody").returncode == 2
 
 
+@pytest.mark.parametrize(
+    ("result", "stored"),
+    [
+        ("f'key {key}'", "key ***"),
+        ("{key: 1}", {"***": 1}),
+        ("[b'key ' + key.encode(), b'other']", ["***", "b3RoZXI="]),
+        ("[int(key)]", "***"),
+        ("['é\\u2028', b'other', 2**70]", ["é\u2028", "b3RoZXI=", 2**70]),
+    ],
+)
+def test_a_stored_result_is_masked_only_if_it_holds_a_secret(server, result, stored):
+    source = f"import os\ndef handler(input):\n    key = os.environ['KEY']\n    return {result}"
+    outcome = done(server, submit(server, None, source, secrets={"KEY": "8675309142"})["id"])["outcome"]
+    assert (outcome["output"], len(outcome["warnings"])) == (stored, int("key" in result))
+
+
 def test_after_a_kill_each_run_goes_on_or_ends_and_none_runs_twice(handler):
     marks, secret = Marks(handler), "hunter2-is-the-password"
     handler.write("handlers/mark.py", MARK)

@@ -13,17 +13,18 @@ impl Outcome {
         if masker.is_empty() {
             return;
         }
+        if let Some(output) = &mut self.output {
+            let masked = masker.mask_json(output.clone());
+            // Masking spells every string anew, which is no change.
+            if masked != output.edit_strings(str::to_owned) {
+                *output = masked.unwrap_or_else(|| serde_json::Value::from("***").into());
+                self.warnings.push("the result held a secret, which is masked because the outcome is stored.".into());
+            }
+        }
         let holds_one = |bytes: &[u8]| {
             let mut masker = masker.clone();
             [masker.push(bytes), masker.finish()].concat() != bytes
         };
-        if let Some(output) = self.output.take_if(|output| holds_one(output.as_str().as_bytes())) {
-            // A secret that is still there is part of a number, in which no mask can stand.
-            let masked = output.edit_strings(|text| masker.mask(text));
-            let masked = masked.filter(|masked| !holds_one(masked.as_str().as_bytes()));
-            self.output = Some(masked.unwrap_or_else(|| serde_json::Value::from("***").into()));
-            self.warnings.push("the result held a secret, which is masked because the outcome is stored.".into());
-        }
         let before = self.files.len();
         self.files.retain(|file| !holds_one(file.path.as_bytes()) && !file.data.as_deref().is_some_and(holds_one));
         if self.files.len() < before {
