@@ -73,6 +73,15 @@ def test_output_is_streamed_only_if_asked_and_the_session_is_that_of_http(server
     assert server.request("POST", f"/v1/sessions/{cells.name}/cells", {"code": "n"}).json["value"] == 2**70
 
 
+def test_cells_that_are_sent_together_run_in_that_order(cells):
+    cells.start("seen = []")
+    for n in range(12):
+        cells.start(f"seen.append({n})")
+    cells.start("seen")
+    replies = {id: value for _, id, value in (cells.connection.receive() for _ in range(cells.id))}
+    assert replies[cells.id]["body"]["value"] == list(range(12))
+
+
 def test_replies_come_in_any_order_and_a_bad_one_fails_its_own_call(cells):
     cells.start(SETTLE)
     numbers = {call["input"]: call["number"] for call in [cells.expect("call") for _ in range(3)]}

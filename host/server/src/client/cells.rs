@@ -1,23 +1,31 @@
 //! A `cell` frame: one cell in a session, with its output and its host functions.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::future::ready;
+use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock, PoisonError};
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use handler_host::session::{Cell, CellEvent, CellReply, RunningCell};
-use handler_host::{Ceiling, Error, ErrorKind, Json};
+use handler_host::{Ceiling, Error, ErrorKind, Json, new_id};
 use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc;
+use tokio::sync::{Mutex, OwnedMutexGuard, mpsc};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::frames::encode;
 use super::functions::{FunctionCall, Question, ask, check_names};
-use super::{Connection, Payload, Peer};
+use super::{Connection, Peer};
 use crate::api::malformed;
 use crate::budget::Share;
 use crate::guard::check_still_valid;
 use crate::sessions::cells::{CellBody, worded};
 use crate::sidecar::sized;
+
+/// Sessions end with this process, and only a client can tell that its earlier cells ran in another.
+static INSTANCE: LazyLock<String> = LazyLock::new(new_id);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,6 +43,36 @@ struct Frame {
 struct Response {
     status: u16,
     body: CellReply,
+    instance: &'static str,
+}
+
+type Turn = BoxFuture<'static, OwnedMutexGuard<()>>;
+
+/// Hands a connection's cells to each session in the order of their frames, though each has a task of its own.
+#[derive(Default)]
+pub(super) struct Order {
+    /// By the hash of the session's name, whose length has not been checked yet.
+    queues: std::sync::Mutex<HashMap<u64, Arc<Mutex<()>>>>,
+}
+
+impl Order {
+    fn join(&self, session: &str) -> Turn {
+        let mut queues = self.queues.lock().unwrap_or_else(PoisonError::into_inner);
+        queues.retain(|_, queue| Arc::strong_count(queue) > 1);
+        let key = queues.hasher().hash_one(session);
+        let mut waiting = tokio::task::unconstrained(queues.entry(key).or_default().clone().lock_owned()).boxed();
+        // The first poll takes the place in the queue.
+        match (&mut waiting).now_or_never() {
+            Some(turn) => ready(turn).boxed(),
+            None => waiting,
+        }
+    }
+}
+
+/// A cell that has its place in the [`Order`].
+pub(super) struct Queued {
+    frame: Frame,
+    turn: Turn,
 }
 
 struct Started {
@@ -45,10 +83,16 @@ struct Started {
 }
 
 impl Connection {
-    pub(super) async fn cell(&self, id: u64, payload: Payload, cancel: &CancellationToken) {
-        let (Payload { bytes, share }, (calls, mut called)) = (payload, mpsc::channel(1));
+    pub(super) async fn queue_cell(&self, bytes: Vec<u8>) -> Result<Queued, Error> {
+        let frame = sized(bytes.len(), move || serde_json::from_slice(&bytes)).await;
+        let frame: Frame = frame.map_err(|why| malformed(format!("the request is not valid: {why}")))?;
+        Ok(Queued { turn: self.cell_order.join(&frame.session), frame })
+    }
+
+    pub(super) async fn cell(&self, id: u64, queued: Queued, share: Arc<Share>, cancel: &CancellationToken) {
+        let (calls, mut called) = mpsc::channel(1);
         let cancelled = || Err(Error::new(ErrorKind::Cancelled, "the cell was interrupted before it ran"));
-        let started = cancel.run_until_cancelled(self.start_cell(bytes, &calls)).await.unwrap_or_else(cancelled);
+        let started = cancel.run_until_cancelled(self.start_cell(queued, &calls)).await.unwrap_or_else(cancelled);
         let Started { running, logs, _waiting } = match started {
             Ok(started) => started,
             Err(error) => return self.finish(id, self.refusal(error, None)).await,
@@ -70,16 +114,15 @@ impl Connection {
             }
         }
         let body = worded(running.reply().await);
-        let response = sized(weight(&body), move || encode(&Response { status: 200, body })).await;
+        let response = sized(weight(&body), move || encode(&Response { status: 200, body, instance: &INSTANCE })).await;
         // The cell has run, and a refusal would say that it had not.
         share.charge(response.len() as u64);
         self.send_last("response", id, &response).await;
     }
 
-    async fn start_cell(&self, bytes: Vec<u8>, calls: &mpsc::Sender<Question>) -> Result<Started, Error> {
-        let frame = sized(bytes.len(), move || serde_json::from_slice(&bytes)).await;
-        let Frame { session, cell: body, functions, logs } =
-            frame.map_err(|why| malformed(format!("the request is not valid: {why}")))?;
+    async fn start_cell(&self, queued: Queued, calls: &mpsc::Sender<Question>) -> Result<Started, Error> {
+        let Frame { session, cell: body, functions, logs } = queued.frame;
+        let _turn = queued.turn.await;
         if body.wait_ms.is_some() {
             return Err(malformed("a `cell` frame waits for the cell's end, and takes no `wait_ms`"));
         }

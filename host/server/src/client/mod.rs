@@ -57,6 +57,7 @@ struct Connection {
     peer: Peer,
     sender: Sender,
     in_flight: Mutex<HashMap<u64, Work>>,
+    cell_order: cells::Order,
     tasks: TaskTracker,
 }
 
@@ -66,6 +67,13 @@ struct Work {
     share: Arc<Share>,
     /// Where the replies go that host functions wait for, by their numbers.
     replies: HashMap<Option<u64>, oneshot::Sender<Result<Payload, Error>>>,
+}
+
+/// What the first frame of a piece of work asks for.
+enum Job {
+    Run(Payload),
+    Cell(Box<cells::Queued>, Arc<Share>),
+    Route(Payload),
 }
 
 /// A frame's JSON, with its share of the budget.
@@ -79,7 +87,8 @@ pub(crate) async fn serve(stream: Stream, sidecar: Arc<Sidecar>, peer: Peer) {
     let (reader, writer) = tokio::io::split(stream);
     let patience = if peer == Peer::Parent { Duration::MAX } else { sidecar.options.client_timeout };
     let (sender, tasks) = (Sender::new(writer, patience), TaskTracker::new());
-    let connection = Arc::new(Connection { sidecar, peer, sender, in_flight: Mutex::default(), tasks });
+    let (in_flight, cell_order) = (Mutex::default(), cells::Order::default());
+    let connection = Arc::new(Connection { sidecar, peer, sender, in_flight, cell_order, tasks });
     let _ends_all_work = connection.sender.broken.drop_guard_ref();
     let max_length = connection.sidecar.options.max_body;
     let hello = json!({"protocol": PROTOCOL, "version": env!("CARGO_PKG_VERSION"), "max_length": max_length});
@@ -164,9 +173,8 @@ impl Connection {
         if id == 0 || self.in_flight().contains_key(&id) {
             return Err(io::Error::other(format!("the id {id} is in use")));
         }
-        match self.admit(&tag).and(payload) {
-            Ok(payload) => self.start(tag, id, payload),
-            Err(error) => self.finish(id, self.refusal(error, None)).await,
+        if let Err(error) = self.start(&tag, id, payload).await {
+            self.finish(id, self.refusal(error, None)).await;
         }
         Ok(())
     }
@@ -186,20 +194,27 @@ impl Connection {
         }
     }
 
-    fn start(self: &Arc<Self>, tag: String, id: u64, payload: Payload) {
+    async fn start(self: &Arc<Self>, tag: &str, id: u64, payload: Result<Payload, Error>) -> Result<(), Error> {
+        let payload = self.admit(tag).and(payload)?;
+        let share = payload.share.clone();
+        let job = match tag {
+            "run" => Job::Run(payload),
+            "cell" => Job::Cell(Box::new(self.queue_cell(payload.bytes).await?), payload.share),
+            _ => Job::Route(payload),
+        };
         let (connection, cancel) = (self.clone(), CancellationToken::new());
-        self.in_flight()
-            .insert(id, Work { cancel: cancel.clone(), share: payload.share.clone(), replies: HashMap::new() });
+        self.in_flight().insert(id, Work { cancel: cancel.clone(), share, replies: HashMap::new() });
         self.tasks.spawn(async move {
             let work = async {
-                match tag.as_str() {
-                    "run" => connection.run(id, payload, &cancel).await,
-                    "cell" => connection.cell(id, payload, &cancel).await,
-                    _ => connection.route(id, payload, &cancel).await,
+                match job {
+                    Job::Run(payload) => connection.run(id, payload, &cancel).await,
+                    Job::Cell(queued, share) => connection.cell(id, *queued, share, &cancel).await,
+                    Job::Route(payload) => connection.route(id, payload, &cancel).await,
                 }
             };
             connection.sender.broken.run_until_cancelled(work).await;
         });
+        Ok(())
     }
 
     fn refusal(&self, mut error: Error, call_id: Option<String>) -> Outcome {
