@@ -48,6 +48,17 @@ class Calls:
         for options in [{"timeout": 1}, {"grants": {"read": "/data"}}, {"secrets": {"A": 1}}, {"functions": {"f": 1}}]:
             self.assertRaises(TypeError, self.host.run, ECHO, **options)
 
+    def test_a_computed_limit_is_rounded_up_and_a_mistake_is_named(self):
+        self.assertEqual(self.host.call(ECHO, 1, timeout_ms=60.0005 * 1000, memory_bytes=0.25 * 2**30), 1)
+        self.assertEqual(self.host.run(TREE, new_marker(), timeout_ms=0.2).error.kind, "timeout")
+        self.refused("timeout_ms is -0.5, which is negative", ECHO, timeout_ms=-0.5)
+        self.refused("cpu_ms is inf", ECHO, cpu_ms=float("inf"))
+        for name, value in [("memory_bytes", "256MiB"), ("grace_ms", True), ("id", 42), ("reuse", True)]:
+            self.assertRaisesRegex(TypeError, f"^{name} must be", self.host.run, ECHO, **{name: value})
+        session = self.host.session(new_marker())
+        self.assertEqual(session.exec("true", wait_ms=60_000.5).exit_code, 0)
+        self.assertEqual(session.cell("1", timeout_ms=60_000.5).result(), 1)
+
     def test_an_error_has_the_details_and_pickles(self):
         with self.assertRaises(HandlerError) as caught:
             self.host.call("def handler(input):\n    print('before')\n    return input['sku']", id="mine")
@@ -197,6 +208,44 @@ def handler(path, context):
         with contextlib.closing(self.host.map(ECHO, itertools.count(), concurrency=2)) as endless:
             self.assertEqual(next(endless).output, 0)
         self.assertRaises(ValueError, self.host.map, ECHO, [], concurrency=0)
+
+    def test_an_async_map_yields_while_its_inputs_wait(self):
+        async def crawl():
+            found, seen = asyncio.Queue(), []
+
+            async def inputs():
+                yield 1
+                while (n := await found.get()) < 8:
+                    yield n
+
+            async for outcome in self.async_host.map(Named("double"), inputs()):
+                seen.append(outcome.output)
+                found.put_nowait(outcome.output)
+            return seen
+
+        self.assertEqual(asyncio.run(asyncio.wait_for(crawl(), 60)), [2, 4, 8])
+
+    def test_an_exception_from_the_inputs_follows_the_earlier_outcomes(self):
+        seen = []
+
+        async def collect():
+            async for outcome in self.async_host.map(ECHO, map(int, "12x4")):
+                seen.append(outcome)
+
+        self.assertRaisesRegex(ValueError, "'x'", seen.extend, self.host.map(ECHO, map(int, "12x4")))
+        self.assertRaisesRegex(ValueError, "'x'", asyncio.run, collect())
+        self.assertEqual([each.output for each in seen], [1, 2, 1, 2])
+
+    def test_closing_the_host_ends_a_map(self):
+        async def close_early():
+            async with AsyncHost(**self.arguments) as host:
+                async for _ in host.map(ECHO, range(100), concurrency=2):
+                    await host.close()
+
+        with Host(**self.arguments) as host, self.assertRaisesRegex(HandlerError, "closed"):
+            for _ in host.map(ECHO, range(100), concurrency=2):
+                host.close()
+        self.assertRaisesRegex(HandlerError, "closed", asyncio.run, close_early())
 
     def test_ctrl_c_kills_the_tree(self):
         def interrupt(marker, count):

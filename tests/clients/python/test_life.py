@@ -96,6 +96,26 @@ class PrivateHosts(Case):
         self.failed(host.run(ECHO), "closed")
         self.assertEqual(children(), set())
 
+    def test_a_cell_tells_that_its_variables_ended_with_the_host(self):
+        with Host() as host:
+            for name in ("kept", "stopped"):
+                self.assertFalse(host.session(name).cell("total = 5").state_lost)
+            host.session("stopped").stop()
+            [pid] = children()
+            host.run(TREE, new_marker(), on_log=lambda _: os.kill(pid, signal.SIGKILL))
+            reply = host.session("kept").cell("'total' in globals()")
+            self.assertEqual((reply.value, reply.state_lost, len(reply.warnings)), (False, True, 1))
+            self.assertEqual([host.session(name).cell("1").state_lost for name in ("kept", "stopped")], [False] * 2)
+
+    def test_the_start_may_run_the_fork_hooks_as_it_does_under_gevent(self):
+        text = """import functools, signal, subprocess
+signal.alarm(60)
+subprocess.Popen = functools.partial(subprocess.Popen, preexec_fn=int)
+print(Host().call(ECHO, 1))
+"""
+        with program(text) as parent:
+            self.assertEqual(parent.communicate()[0], "1\n")
+
     def test_a_host_that_cannot_start_says_why(self):
         old = folder({"old": "#!/bin/sh\necho \"error: unexpected argument '--private' found\" >&2; exit 2"}) / "old"
         old.chmod(0o755)
@@ -223,6 +243,19 @@ class Servers(Case):
             self.assertEqual(first.wait(), 0)
             outcome = host.run(TREE, new_marker(), on_log=lambda _: servers[0].kill())
             self.failed(outcome, "lost", retryable=True, started=True)
+
+    def test_a_cell_tells_of_a_restart_but_not_of_a_new_connection(self):
+        url = f"unix:{folder()}/s"
+        with Host(url, TOKEN) as host:
+            session = host.session("a")
+            with server(listen=url):
+                session.cell("total = 5")
+                host._client._current.close()
+                reply = session.cell("total")
+                self.assertEqual((reply.value, reply.state_lost), (5, False))
+            wait_until(lambda: not host._client._current.is_alive)
+            with server(listen=url):
+                self.assertEqual([session.cell("1").state_lost for _ in range(2)], [True, False])
 
     def test_tls_and_a_path_prefix(self):
         def proxy(stream):

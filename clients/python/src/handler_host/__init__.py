@@ -4,7 +4,7 @@ from ._asyncio import AsyncHost, AsyncSession
 from ._blocking import Host, Session
 from ._cells import CellOptions, CellReply, Display
 from ._outcome import Failure, File, HandlerError, Log, Outcome, Usage
-from ._request import Grants, Named, Options
+from ._request import Grants, Handler, Named, Options
 from ._routes import SessionReply
 from ._runs import Filters, RunRecord, Submitted
 
@@ -19,6 +19,7 @@ __all__ = [
     "File",
     "Filters",
     "Grants",
+    "Handler",
     "HandlerError",
     "Host",
     "Log",

@@ -86,35 +86,49 @@ class AsyncHost(BaseHost):
             return
         slots = asyncio.Semaphore(concurrency)
         window: deque[asyncio.Task[Outcome]] = deque()
+        has_room, has_changed = asyncio.Event(), asyncio.Event()
 
         async def run(call: _AsyncCall) -> Outcome:
             async with slots:
                 return await self._run(call)
 
-        async def oldest() -> Outcome:
-            # Not by awaiting the task, as a cancel would then reach it alone, and give its slot to the next call.
-            if not window[0].done():
-                await asyncio.wait([window[0]])
-            return window.popleft().result()
-
-        try:
+        async def feed() -> None:
             async for input in _each(inputs):
+                # Every further input would fail too, and there may be no end to them.
+                self._client.check_open()
                 window.append(asyncio.create_task(run(_AsyncCall(request, input))))
-                while window and (len(window) >= concurrency * LOOK_AHEAD or window[0].done()):
-                    yield await oldest()
-            while window:
-                yield await oldest()
+                has_changed.set()
+                while len(window) >= concurrency * LOOK_AHEAD:
+                    has_room.clear()
+                    await has_room.wait()
+
+        # A task of its own, so that inputs which are slow to come hold back no outcome.
+        feeding = asyncio.create_task(feed())
+        feeding.add_done_callback(lambda _: has_changed.set())
+        try:
+            while window or not feeding.done():
+                if not window:
+                    has_changed.clear()
+                    await has_changed.wait()
+                    continue
+                # Not by awaiting the task, as a cancel would then reach it alone, and give its slot to the next call.
+                if not window[0].done():
+                    await asyncio.wait([window[0]])
+                yield window.popleft().result()
+                has_room.set()
+            # An exception from the inputs follows the outcomes that came before it.
+            feeding.result()
         finally:
-            for task in window:
+            for task in (feeding, *window):
                 task.cancel()
-            await asyncio.gather(*window, return_exceptions=True)
+            await asyncio.gather(feeding, *window, return_exceptions=True)
 
     async def submit(self, handler: Handler, input: Any = NO_INPUT, **options: Unpack[Options]) -> Submitted:
         """Has the server store a run, which outlives this connection. A refusal raises `HandlerError`."""
         request = await self._prepare(handler, options, is_submitted=True)
         return build(Submitted, await self._ask(_runs.submit(request.body(input))))
 
-    async def get_run(self, id: str, *, tenant: str | None = None, wait_ms: int | None = None) -> RunRecord:
+    async def get_run(self, id: str, *, tenant: str | None = None, wait_ms: float | None = None) -> RunRecord:
         """A run's record, with its outcome once it is done. It waits up to `wait_ms` for that."""
         return _runs.parse_record(await self._ask(_runs.show(id, tenant, wait_ms)))
 
@@ -239,18 +253,18 @@ class AsyncSession:
         return await self._ask(self._routes.start(command, ssh, mirror, force))
 
     async def exec(
-        self, code: str, *, action: str = "terminal", wait_ms: int | None = None, allow_running: bool = False
+        self, code: str, *, action: str = "terminal", wait_ms: float | None = None, allow_running: bool = False
     ) -> SessionReply:
         """Runs shell text, or code with the action `python` or `nodejs`."""
         return build(SessionReply, await self._ask(self._routes.exec(action, code, wait_ms, allow_running)))
 
     async def cell(self, code: str, **options: Unpack[CellOptions]) -> CellReply:
         """Runs a cell to its end, in Python by default. Cancelling the task interrupts it, and keeps the variables."""
-        request = CellRequest(self.name, code, options, self._host._client.lost_interpreters)
+        request = CellRequest(self.name, code, options, self._host._client.interpreters)
         reply: CellReply = (await self._host._run(_AsyncCall(request, NO_INPUT))).result()
         return reply
 
-    async def output(self, *, wait_ms: int | None = None) -> SessionReply:
+    async def output(self, *, wait_ms: float | None = None) -> SessionReply:
         """Waits for the running command, and gives what is new."""
         return build(SessionReply, await self._ask(self._routes.exec("output", None, wait_ms)))
 
@@ -286,4 +300,5 @@ class AsyncSession:
 
     async def stop(self) -> dict[str, Any]:
         """Ends the shell and all that it started. Gives the status."""
+        self._host._client.interpreters.forget(self.name)
         return await self._ask(self._routes.stop())

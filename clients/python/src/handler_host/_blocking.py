@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import queue
 import time
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from . import _loops, _runs, _threads
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 class _BlockingCall(Call):
     def __init__(self, request: Request, input: Any) -> None:
-        self.events: SimpleQueue[Event] = SimpleQueue()
+        # By way of its module, in which gevent may replace it after this one was imported.
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         super().__init__(request, input, self.events.put)
 
 
@@ -75,7 +76,7 @@ class Host(BaseHost):
         except HandlerError as error:
             outcome = error.outcome
             return (outcome for _ in inputs)
-        calls = (_BlockingCall(request, input) for input in inputs)
+        calls = self._calls(request, inputs)
         return (self._run(call) for call in calls) if concurrency == 1 else self._run_all(calls, concurrency)
 
     def submit(self, handler: Handler, input: Any = NO_INPUT, **options: Unpack[Options]) -> Submitted:
@@ -83,7 +84,7 @@ class Host(BaseHost):
         request = Request(handler, options, self._client.is_private, is_submitted=True)
         return build(Submitted, self._ask(_runs.submit(request.body(input))))
 
-    def get_run(self, id: str, *, tenant: str | None = None, wait_ms: int | None = None) -> RunRecord:
+    def get_run(self, id: str, *, tenant: str | None = None, wait_ms: float | None = None) -> RunRecord:
         """A run's record, with its outcome once it is done. It waits up to `wait_ms` for that."""
         return _runs.parse_record(self._ask(_runs.show(id, tenant, wait_ms)))
 
@@ -144,8 +145,14 @@ class Host(BaseHost):
             _cancel([call])
             raise
 
+    def _calls(self, request: Request, inputs: Iterable[Any]) -> Generator[_BlockingCall, None, None]:
+        for input in inputs:
+            # Every further input would fail too, and there may be no end to them.
+            self._client.check_open()
+            yield _BlockingCall(request, input)
+
     def _run_all(self, calls: Iterable[_BlockingCall], concurrency: int) -> Generator[Outcome, None, None]:
-        waiting: SimpleQueue[tuple[_BlockingCall, Future[Outcome]] | None] = SimpleQueue()
+        waiting: queue.SimpleQueue[tuple[_BlockingCall, Future[Outcome]] | None] = queue.SimpleQueue()
         window: deque[tuple[_BlockingCall, Future[Outcome]]] = deque()
 
         def work() -> None:
@@ -157,8 +164,16 @@ class Host(BaseHost):
             window.popleft()
             return outcome
 
+        failures: list[Exception] = []
+
+        def until_failure() -> Generator[_BlockingCall, None, None]:
+            try:
+                yield from calls
+            except Exception as error:
+                failures.append(error)
+
         try:
-            for count, call in enumerate(calls):
+            for count, call in enumerate(until_failure()):
                 window.append((call, Future()))
                 waiting.put(window[-1])
                 if count < concurrency:
@@ -167,13 +182,15 @@ class Host(BaseHost):
                     yield oldest()
             while window:
                 yield oldest()
+            if failures:
+                raise failures.pop()
         finally:
             for _ in range(concurrency):
                 waiting.put(None)
             _cancel([call for call, future in window if not future.cancel()])
 
     def _ask(self, route: Route) -> dict[str, Any]:
-        events: SimpleQueue[Event] = SimpleQueue()
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         query = Query(events.put)
         try:
             query.begin(self._client, route)
@@ -213,18 +230,18 @@ class Session:
         return self._ask(self._routes.start(command, ssh, mirror, force))
 
     def exec(
-        self, code: str, *, action: str = "terminal", wait_ms: int | None = None, allow_running: bool = False
+        self, code: str, *, action: str = "terminal", wait_ms: float | None = None, allow_running: bool = False
     ) -> SessionReply:
         """Runs shell text, or code with the action `python` or `nodejs`."""
         return build(SessionReply, self._ask(self._routes.exec(action, code, wait_ms, allow_running)))
 
     def cell(self, code: str, **options: Unpack[CellOptions]) -> CellReply:
         """Runs a cell to its end, in Python by default. `functions` and the callbacks run in this thread."""
-        request = CellRequest(self.name, code, options, self._host._client.lost_interpreters)
+        request = CellRequest(self.name, code, options, self._host._client.interpreters)
         reply: CellReply = (self._host._run(_BlockingCall(request, NO_INPUT))).result()
         return reply
 
-    def output(self, *, wait_ms: int | None = None) -> SessionReply:
+    def output(self, *, wait_ms: float | None = None) -> SessionReply:
         """Waits for the running command, and gives what is new."""
         return build(SessionReply, self._ask(self._routes.exec("output", None, wait_ms)))
 
@@ -260,4 +277,5 @@ class Session:
 
     def stop(self) -> dict[str, Any]:
         """Ends the shell and all that it started. Gives the status."""
+        self._host._client.interpreters.forget(self.name)
         return self._ask(self._routes.stop())

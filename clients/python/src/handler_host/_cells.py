@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Callable, TypedDict, Union
@@ -15,6 +16,8 @@ from ._request import Request, encode
 # The host kills an interpreter 3 s after an interrupt that it ignores.
 PATIENCE_MS = 4000
 LOST_UNSEEN = "an earlier cell was interrupted and did not stop, so the variables of the cells before it are gone."
+LOST_WITH_HOST = "the host is not the one that ran the earlier cells, so their variables are gone."
+MAX_INTERPRETERS = 4096
 
 
 class Display(dict[str, Any]):
@@ -64,7 +67,7 @@ class CellOptions(TypedDict, total=False):
     """The keyword arguments of a cell. None leaves one out."""
 
     language: Union[str, None]
-    timeout_ms: Union[int, None]
+    timeout_ms: Union[float, None]
     packages: Union[Sequence[str], None]
     env: Union[Mapping[str, str], None]
     functions: Union[Mapping[str, Callable[[Any], Any]], None]
@@ -72,15 +75,38 @@ class CellOptions(TypedDict, total=False):
     on_display: Union[Callable[[Display], object], None]
 
 
-class CellRequest(Request):
-    """A cell travels as a call does, with its reply as the output.
+class Interpreters:
+    """Remembers where each interpreter's last cell ran, as a new host knows nothing of what an old one has lost."""
 
-    `lost` holds the host's interpreters that were lost to a cell whose reply nobody read.
-    """
+    def __init__(self) -> None:
+        # The host's instance and a loss that is still to be told, by the session's name and whether it is Python's.
+        self._last: OrderedDict[tuple[str, bool], tuple[str | None, str | None]] = OrderedDict()
+
+    def note(self, key: tuple[str, bool], instance: str | None, reply: CellReply, *, is_read: bool) -> None:
+        """Adds a loss to the reply, or keeps it for the next one if nobody reads this."""
+        before, loss = self._last.pop(key, (instance, None))
+        if before != instance:
+            loss = LOST_WITH_HOST
+        if reply.state_lost:
+            loss = None if is_read else LOST_UNSEEN
+        self._last[key] = instance, None if is_read else loss
+        if len(self._last) > MAX_INTERPRETERS:
+            self._last.popitem(last=False)
+        if loss:
+            reply.state_lost = True
+            reply.warnings.append(loss)
+
+    def forget(self, session: str) -> None:
+        for is_python in (False, True):
+            self._last.pop((session, is_python), None)
+
+
+class CellRequest(Request):
+    """A cell travels as a call does, with its reply as the output."""
 
     tag = "cell"
 
-    def __init__(self, session: str, code: str, options: CellOptions, lost: set[tuple[str, bool]]) -> None:
+    def __init__(self, session: str, code: str, options: CellOptions, interpreters: Interpreters) -> None:
         if unknown := options.keys() - CellOptions.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         if not isinstance(code, str):
@@ -98,7 +124,7 @@ class CellRequest(Request):
             "functions": list(self.functions),
             "logs": self.on_log is not None or self.on_display is not None,
         }
-        self._lost = lost
+        self._interpreters = interpreters
         # Every other language runs in Node.
         self._interpreter = session, str(self._fields.get("language", "python")).lower().startswith("py")
 
@@ -107,20 +133,21 @@ class CellRequest(Request):
 
     def read_response(self, payload: bytearray) -> Outcome:
         try:
-            reply = _parse(payload)
+            reply = self._read(payload, is_read=True)
         except (ValueError, TypeError, KeyError) as why:
             return failed("invalid_output", f"cannot read the cell's reply: {why}", started=True).outcome
-        with contextlib.suppress(KeyError):
-            self._lost.remove(self._interpreter)
-            reply.state_lost = True
-            reply.warnings.append(LOST_UNSEEN)
         return Outcome(ok=True, started=True, output=reply)
 
     def note_unread(self, payload: bytearray) -> None:
         """Has the next cell tell of a loss, as a caller who has cancelled gets no reply."""
         with contextlib.suppress(ValueError, TypeError, KeyError):
-            if _parse(payload).state_lost:
-                self._lost.add(self._interpreter)
+            self._read(payload, is_read=False)
+
+    def _read(self, payload: bytearray, *, is_read: bool) -> CellReply:
+        response = _json.decode(payload)
+        reply = _parse(response["body"])
+        self._interpreters.note(self._interpreter, response.get("instance"), reply, is_read=is_read)
+        return reply
 
 
 def explain_refusal(outcome: Outcome) -> Outcome:
@@ -130,8 +157,7 @@ def explain_refusal(outcome: Outcome) -> Outcome:
     return outcome
 
 
-def _parse(payload: bytearray) -> CellReply:
-    members = _json.decode(payload)["body"]
+def _parse(members: dict[str, Any]) -> CellReply:
     members["error"] = members["error"] and build(Failure, members["error"])
     members["displays"] = [Display(each) for each in members["displays"]]
     return build(CellReply, members)

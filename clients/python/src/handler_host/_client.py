@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 
+from ._cells import Interpreters
 from ._connection import Connection, Work, join_all
 from ._outcome import failed
 from ._private import PrivateHost
@@ -27,7 +28,7 @@ class Client:
         self.target = target
         self.is_private = isinstance(target, PrivateHost)
         self._is_closed = False
-        self.lost_interpreters: set[tuple[str, bool]] = set()
+        self.interpreters = Interpreters()
         self.reset()
         _clients.add(self)
         if self.is_private:
@@ -39,10 +40,13 @@ class Client:
         # With those that are draining or ending.
         self._connections: list[Connection] = []
 
+    def check_open(self) -> None:
+        if self._is_closed:
+            raise failed("unavailable", "the host was closed")
+
     def begin(self, work: Work, tag: str, payload: bytes) -> None:
         with self._lock:
-            if self._is_closed:
-                raise failed("unavailable", "the host was closed")
+            self.check_open()
             if not (self._current and self._current.begin(work, tag, payload)):
                 # The work goes first, so that it learns of a failure to connect.
                 connection = Connection(self.target)

@@ -19,8 +19,8 @@ from ._request import StrPath, as_list
 EXIT_SECONDS = 10
 
 # A child that was forked in the middle of a start would hold the host's ends of the socket and the pipes open, and
-# might find a module half imported.
-_starting = threading.Lock()
+# might find a module half imported. It is reentrant, as under gevent the start itself calls `os.fork`.
+_starting = threading.RLock()
 os.register_at_fork(before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release)
 
 

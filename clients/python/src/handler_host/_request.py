@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -47,10 +48,10 @@ class Options(TypedDict, total=False):
     entry: Union[str, None]
     typed: Union[bool, None]
     modules: Union[Mapping[str, str], None]
-    timeout_ms: Union[int, None]
-    cpu_ms: Union[int, None]
-    grace_ms: Union[int, None]
-    memory_bytes: Union[int, None]
+    timeout_ms: Union[float, None]
+    cpu_ms: Union[float, None]
+    grace_ms: Union[float, None]
+    memory_bytes: Union[float, None]
     require_object: Union[bool, None]
     nan: Union[Literal["error", "null"], None]
     packages: Union[Sequence[str], None]
@@ -146,6 +147,17 @@ def as_list(name: str, items: Any) -> list[Any]:
     return list(items)
 
 
+def whole(name: str, amount: float | None) -> int | None:
+    """Rounds a time or a size up, as one that was computed is often a float."""
+    if amount is None:
+        return None
+    if isinstance(amount, bool) or not isinstance(amount, (int, float)):
+        raise TypeError(f"{name} must be a number, not {type(amount).__name__}")
+    if not 0 <= amount < 2**64:
+        raise invalid(f"{name} is {amount}, which is {'negative' if amount < 0 else 'out of range'}")
+    return math.ceil(amount)
+
+
 def _mapping(name: str, given: Any, fits: Callable[[Any], bool], values: str) -> dict[str, Any]:
     if not isinstance(given, Mapping) or not all(isinstance(key, str) and fits(given[key]) for key in given):
         raise TypeError(f"{name} must map names to {values}")
@@ -172,6 +184,12 @@ def _convert(fields: dict[str, Any], is_private: bool) -> None:
     def path(given: StrPath) -> str:
         return _absolute(given) if is_private else os.fspath(given)
 
+    for name in ("timeout_ms", "cpu_ms", "grace_ms", "memory_bytes"):
+        if name in fields:
+            fields[name] = whole(name, fields[name])
+    for name in ("id", "reuse"):
+        if not isinstance(fields.get(name, ""), str):
+            raise TypeError(f"{name} must be a str, not {type(fields[name]).__name__}")
     for name in ("env", "secrets", "modules", "labels"):
         if name in fields:
             fields[name] = _mapping(name, fields[name], lambda value: isinstance(value, str), "str")

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, urlencode
 
+from ._request import whole
+
 Route = dict[str, Any]
 
 
@@ -41,7 +43,8 @@ class SessionRoutes:
     def start(self, command: str | None, ssh: str | None, mirror: str | None, force: bool) -> Route:
         return self._with_body("PUT", "", command=command, ssh=ssh, mirror=mirror, force=force)
 
-    def exec(self, action: str, code: str | None, wait_ms: int | None, allow_running: bool | None = None) -> Route:
+    def exec(self, action: str, code: str | None, wait_ms: float | None, allow_running: bool | None = None) -> Route:
+        wait_ms = whole("wait_ms", wait_ms)
         return self._with_body("POST", "/exec", action=action, code=code, wait_ms=wait_ms, allow_running=allow_running)
 
     def input(

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict, Union
 from urllib.parse import quote, urlencode
 
 from ._outcome import HandlerError, Outcome, build, invalid, parse_outcome
+from ._request import whole
 from ._routes import Route
 
 POLL_MS = 30_000
@@ -63,8 +64,8 @@ def submit(body: dict[str, Any]) -> Route:
     return {"method": "POST", "path": "/v1/runs", "body": body}
 
 
-def show(id: str, tenant: str | None, wait_ms: int | None) -> Route:
-    return _route("GET", id, {"tenant": tenant, "wait_ms": wait_ms})
+def show(id: str, tenant: str | None, wait_ms: float | None) -> Route:
+    return _route("GET", id, {"tenant": tenant, "wait_ms": whole("wait_ms", wait_ms)})
 
 
 def cancel(id: str, tenant: str | None) -> Route:

@@ -7,17 +7,17 @@ from __future__ import annotations
 
 import contextvars
 import os
+import queue
 import threading
 from concurrent.futures import Future
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any, Callable, TypeVar
 
 T = TypeVar("T")
 IDLE_SECONDS = 5
 
 # The mailbox of each thread that has nothing to do.
-_idle: list[SimpleQueue[Callable[[], None]]] = []
+_idle: list[queue.SimpleQueue[Callable[[], None]]] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
@@ -27,7 +27,7 @@ def submit(function: Callable[..., T], *args: Any) -> Future[T]:
     try:
         mailbox = _idle.pop()
     except IndexError:
-        mailbox = SimpleQueue()
+        mailbox = queue.SimpleQueue()
         threading.Thread(target=_work, args=[mailbox], name="handler-host-worker", daemon=True).start()
     mailbox.put(partial(contextvars.copy_context().run, settle, future, function, *args))
     return future
@@ -42,11 +42,11 @@ def settle(future: Future[T], function: Callable[..., T], *args: Any) -> None:
             future.set_exception(error)
 
 
-def _work(mailbox: SimpleQueue[Callable[[], None]]) -> None:
+def _work(mailbox: queue.SimpleQueue[Callable[[], None]]) -> None:
     while True:
         try:
             mailbox.get(timeout=IDLE_SECONDS)()
-        except Empty:
+        except queue.Empty:
             try:
                 return _idle.remove(mailbox)
             except ValueError:
