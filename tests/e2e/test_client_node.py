@@ -191,7 +191,8 @@ def test_the_client_alone_reaches_a_server_or_a_command_on_the_path(handler, tar
 
 def test_a_consumer_compiles_against_the_declarations(app):
     shutil.copy(app.runner.cwd / "consumer.mts", app.runner.cwd / "consumer.cts")
-    flags = ["--strict", "--module", "node16", "--target", "esnext", "--outDir", "compiled"]
+    flags = ["--strict", "--exactOptionalPropertyTypes", "--module", "node16", "--target", "esnext"]
+    flags += ["--outDir", "compiled"]
     app.run(ROOT / "node_modules/.bin/tsc", *flags, "consumer.mts", "consumer.cts")
     for program in ["compiled/consumer.mjs", "compiled/consumer.cjs"]:
         assert app.run(tool("node-newest", "node"), program) == "3 1.0\nthe host was closed\n"

@@ -22,6 +22,11 @@ export class Callbacks implements Listener {
     this.#onDisplay = onDisplay;
   }
 
+  /** Whether `finish` will throw, so that the caller gets no result. */
+  get hasThrown(): boolean {
+    return this.#thrown !== undefined;
+  }
+
   onLog(stream: "stdout" | "stderr", text: string, control: Control): void {
     this.#tell(this.#onLog, { stream, text }, control);
   }

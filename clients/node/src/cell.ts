@@ -1,5 +1,6 @@
 import { Callbacks } from "./callbacks.js";
 import type { Answer, Listener } from "./connection.js";
+import type { Interpreters } from "./interpreters.js";
 import { stringify } from "./json.js";
 import { camelCased } from "./names.js";
 import { refuseUnknown, wireFields } from "./options.js";
@@ -39,19 +40,19 @@ export interface CellReply<Value = unknown> {
 
 export interface CellOptions extends Cancellable {
   /** The default is `node`, which shares its variables with `typescript`. */
-  language?: "python" | "node" | "typescript";
+  language?: "python" | "node" | "typescript" | undefined;
   /** Each is a global in the cell. Several calls may be open at once. */
-  functions?: Record<string, HostFunction>;
+  functions?: Record<string, HostFunction> | undefined;
   /** They are added to the session first. */
-  packages?: readonly string[];
+  packages?: readonly string[] | undefined;
   /** Variables for this cell only. */
-  env?: Record<string, string>;
+  env?: Record<string, string> | undefined;
   /** How long the cell may run before it is interrupted. */
-  timeoutMs?: number;
+  timeoutMs?: number | undefined;
   /** Gets the output as it is written. If it throws or rejects, the cell is interrupted and rejects with that error. */
-  onLog?: (log: Log) => unknown;
+  onLog?: ((log: Log) => unknown) | undefined;
   /** As `onLog`, for each display. */
-  onDisplay?: (display: Display) => unknown;
+  onDisplay?: ((display: Display) => unknown) | undefined;
 }
 
 /**
@@ -63,7 +64,13 @@ export type SendCell = (json: string, signal?: AbortSignal, listener?: Listener)
 const FIELDS = ["language", "packages", "env", "timeoutMs"];
 
 /** @internal */
-export async function runCell(send: SendCell, session: string, code: string, options: CellOptions): Promise<CellReply> {
+export async function runCell(
+  send: SendCell,
+  interpreters: Interpreters,
+  session: string,
+  code: string,
+  options: CellOptions,
+): Promise<CellReply> {
   refuseUnknown(options, [...FIELDS, "functions", "onLog", "onDisplay", "signal"]);
   const { functions, onLog, onDisplay, signal } = options;
   if (typeof code !== "string") throw invalid("a cell's code must be a string");
@@ -76,8 +83,11 @@ export async function runCell(send: SendCell, session: string, code: string, opt
   try {
     const { tag, value } = await send(stringify(frame, "request"), signal, callbacks);
     if (tag === "outcome") return refused(readOutcome(value), signal);
-    const reply = camelCased<CellReply>((value as { body: unknown }).body);
-    return { ...reply, displays: reply.displays.map(readDisplay) };
+    const { body, instance } = value as { body: unknown; instance?: string };
+    const reply = camelCased<CellReply>(body);
+    reply.displays = reply.displays.map(readDisplay);
+    interpreters.note(session, cell.language, instance, reply, !callbacks.hasThrown);
+    return reply;
   } catch (error) {
     if (error instanceof Failure) return refused(error.outcome(), signal);
     throw error;

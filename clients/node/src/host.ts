@@ -2,6 +2,7 @@
 
 import { Callbacks } from "./callbacks.js";
 import { type Answer, Connection, type Link, type Listener, type WorkTag } from "./connection.js";
+import { Interpreters } from "./interpreters.js";
 import { isRecord, stringify } from "./json.js";
 import { inOrder } from "./map.js";
 import { camelCased } from "./names.js";
@@ -30,13 +31,13 @@ import { Session, type SessionStatus } from "./session.js";
 
 export interface MapOptions extends Omit<CallOptions, "id"> {
   /** How many calls may be in flight, from 1 to 1,024. The default is 8. */
-  concurrency?: number;
+  concurrency?: number | undefined;
 }
 
 export interface CheckOptions extends Cancellable {
   /** The languages to check, in place of the host's usual ones. */
-  language?: string | readonly string[];
-  runtime?: "process" | "wasi";
+  language?: string | readonly string[] | undefined;
+  runtime?: "process" | "wasi" | undefined;
 }
 
 export interface CheckReport {
@@ -65,6 +66,7 @@ export class Host {
   /** The newest one, and any that are still finishing. */
   readonly #connections = new Set<Connection>();
   readonly #runs = new Runs(this.#ask.bind(this));
+  readonly #interpreters = new Interpreters();
   #newest?: Connection;
   #isClosed = false;
 
@@ -180,7 +182,7 @@ export class Host {
   /** The session of this name, whether or not it has started. */
   session(name: string): Session {
     if (typeof name !== "string" || name === "") raise(invalid("a session needs a name"));
-    return new Session(name, this.#ask.bind(this), this.#send.bind(this, "cell"));
+    return new Session(name, this.#ask.bind(this), this.#send.bind(this, "cell"), this.#interpreters);
   }
 
   async sessions(options: Cancellable = {}): Promise<SessionStatus[]> {

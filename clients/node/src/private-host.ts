@@ -6,9 +6,9 @@ import { Failure, invalid } from "./outcome.js";
 
 export interface StartOptions {
   /** More flags for `handler serve`, such as `["--handlers", "steps"]`. */
-  args?: readonly string[];
+  args?: readonly string[] | undefined;
   /** The `handler` command. By default it is the one that came with the package, or else the one on PATH. */
-  binary?: string;
+  binary?: string | undefined;
 }
 
 /** Node's pipes are socket pairs, but we may only write to a child's stdin. So the shell moves another one there. */

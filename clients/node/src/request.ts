@@ -1,6 +1,7 @@
 import { realpathSync } from "node:fs";
 import { resolve } from "node:path";
 import { fileURLToPath } from "node:url";
+import { types } from "node:util";
 import { isRecord, stringify } from "./json.js";
 import { base64, entriesOf, refuseUnknown, wireFields } from "./options.js";
 import { invalid } from "./outcome.js";
@@ -20,64 +21,64 @@ export interface Log {
 }
 
 export interface Grants {
-  read?: readonly (string | URL)[];
-  write?: readonly (string | URL)[];
+  read?: readonly (string | URL)[] | undefined;
+  write?: readonly (string | URL)[] | undefined;
   /** Each is `HOST[:PORT]`, `public` or `any`. */
-  net?: readonly string[];
+  net?: readonly string[] | undefined;
 }
 
 export interface Cancellable {
-  signal?: AbortSignal;
+  signal?: AbortSignal | undefined;
 }
 
 export interface CallOptions extends Cancellable {
   /** Source text is `node` by default, and a file goes by its extension. */
-  language?: "python" | "node" | "typescript" | "shell" | "wasm" | (string & {});
-  functions?: Record<string, HostFunction>;
+  language?: "python" | "node" | "typescript" | "shell" | "wasm" | (string & {}) | undefined;
+  functions?: Record<string, HostFunction> | undefined;
   /** Gets the logs as they are written. If it throws or rejects, the call is cancelled and rejects with that error. */
-  onLog?: (log: Log) => unknown;
+  onLog?: ((log: Log) => unknown) | undefined;
   /** Unique among the host's calls in flight. */
-  id?: string;
-  runtime?: "process" | "wasi";
+  id?: string | undefined;
+  runtime?: "process" | "wasi" | undefined;
   /** The calling convention. */
-  style?: "handler" | "plain" | "lambda" | "named";
+  style?: "handler" | "plain" | "lambda" | "named" | undefined;
   /** The function to call. */
-  entry?: string;
+  entry?: string | undefined;
   /** Checks the input against the handler's schema, and builds its annotated type. */
-  typed?: boolean;
+  typed?: boolean | undefined;
   /** The text of files beside the handler, by relative path. */
-  modules?: Record<string, string>;
-  timeoutMs?: number;
+  modules?: Record<string, string> | undefined;
+  timeoutMs?: number | undefined;
   /** The limit on the processor time of the call's threads and processes together. */
-  cpuMs?: number;
+  cpuMs?: number | undefined;
   /** The time to clean up after a cancel or a timeout. */
-  graceMs?: number;
-  memoryBytes?: number;
+  graceMs?: number | undefined;
+  memoryBytes?: number | undefined;
   /** Fails the call if its result is not an object. */
-  requireObject?: boolean;
+  requireObject?: boolean | undefined;
   /** What NaN and infinity in the result become. */
-  nan?: "error" | "null";
-  packages?: readonly string[];
+  nan?: "error" | "null" | undefined;
+  packages?: readonly string[] | undefined;
   /** Lets packages run their build and install scripts. */
-  build?: boolean;
+  build?: boolean | undefined;
   /** In place of the host's own grants. */
-  grants?: Grants;
+  grants?: Grants | undefined;
   /** An existing folder, which is writable and the working directory. */
-  workspace?: string | URL;
-  env?: Record<string, string>;
+  workspace?: string | URL | undefined;
+  env?: Record<string, string> | undefined;
   /** Environment variables whose values are masked in logs and errors. */
-  secrets?: Record<string, string>;
+  secrets?: Record<string, string> | undefined;
   /** Files for the scratch folder, by name. A string is written as UTF-8. */
-  files?: Record<string, Uint8Array | string>;
+  files?: Record<string, Uint8Array | string> | undefined;
   /** Whether the outcome's files have their `data`. The default is true. */
-  returnFiles?: boolean;
+  returnFiles?: boolean | undefined;
   /** Calls with the same key, source and policy may share a process. */
-  reuse?: string;
+  reuse?: string | undefined;
   /** Your own tags, for the call's log line, span and history. */
-  labels?: Record<string, string>;
+  labels?: Record<string, string> | undefined;
   /** The W3C Trace Context that makes the call part of your trace. */
-  traceparent?: string;
-  tracestate?: string;
+  traceparent?: string | undefined;
+  tracestate?: string | undefined;
 }
 
 const FIELDS: (keyof CallOptions)[] = [
@@ -230,7 +231,14 @@ function absolute(given: string | URL, what: string): string {
 
 /** @internal */
 export function functionNames(functions: Record<string, HostFunction>): string[] {
-  return entriesOf(functions, "functions").map(([name, value]) => {
+  const inherited = Object.getPrototypeOf(functions);
+  // A class's methods would be missing, and to offer them all would offer its private ones too.
+  if (inherited && Object.getPrototypeOf(inherited)) {
+    const hint = "list each method, as in { price: (sku) => shop.price(sku) }";
+    throw invalid("functions must be a plain object or a module, and not an instance of a class", hint);
+  }
+  const own = types.isModuleNamespaceObject(functions) ? { ...functions } : functions;
+  return entriesOf(own, "functions").map(([name, value]) => {
     if (typeof value !== "function") throw invalid(`functions.${name} must be a function`);
     return name;
   });

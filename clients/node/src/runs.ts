@@ -42,20 +42,20 @@ export interface RunRecord<Output = unknown> {
 
 export interface RunOptions extends Cancellable {
   /** For the operator alone: the name of a tenant, or "" for the operator's own runs. */
-  tenant?: string;
+  tenant?: string | undefined;
 }
 
 export interface HistoryOptions extends RunOptions {
   /** The default is `all`. */
-  state?: RunState | "all";
-  handler?: string;
-  labels?: Record<string, string>;
+  state?: RunState | "all" | undefined;
+  handler?: string | undefined;
+  labels?: Record<string, string> | undefined;
   /** Keeps the runs that were created at or after this time. Text is in UTC, as in `2026-03-01T09:30:00Z`. */
-  since?: Date | string;
+  since?: Date | string | undefined;
   /** Keeps the runs that were created before this time. */
-  until?: Date | string;
+  until?: Date | string | undefined;
   /** How many records to ask for at a time. */
-  pageSize?: number;
+  pageSize?: number | undefined;
 }
 
 const POLL_MS = 30_000;

@@ -12,7 +12,7 @@ export interface ConnectOptions {
   url: string | URL;
   token: string;
   /** The authorities that may sign an `https://` server's certificate, as PEM text, in place of the usual ones. */
-  ca?: string;
+  ca?: string | undefined;
 }
 
 const ROUTE = "/v1/connect";

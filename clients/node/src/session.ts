@@ -1,4 +1,5 @@
 import { type CellOptions, type CellReply, runCell, type SendCell } from "./cell.js";
+import type { Interpreters } from "./interpreters.js";
 import { camelCased } from "./names.js";
 import { base64, refuseUnknown, wireFields } from "./options.js";
 import { raise } from "./outcome.js";
@@ -41,9 +42,9 @@ export interface SessionLines {
 
 /** Text or bytes to type, a signal for the foreground job, or a new size for the terminal. */
 export type SessionInput =
-  | { data: string | Uint8Array; seq?: number }
-  | { signal: string; seq?: number }
-  | { resize: { cols: number; rows: number }; seq?: number };
+  | { data: string | Uint8Array; seq?: number | undefined }
+  | { signal: string; seq?: number | undefined }
+  | { resize: { cols: number; rows: number }; seq?: number | undefined };
 
 /**
  * Calls one of the host's routes, and gives its JSON.
@@ -56,17 +57,24 @@ export class Session {
   readonly name: string;
   readonly #ask: Ask;
   readonly #sendCell: SendCell;
+  readonly #interpreters: Interpreters;
 
   /** @internal */
-  constructor(name: string, ask: Ask, sendCell: SendCell) {
+  constructor(name: string, ask: Ask, sendCell: SendCell, interpreters: Interpreters) {
     this.name = name;
     this.#ask = ask;
     this.#sendCell = sendCell;
+    this.#interpreters = interpreters;
   }
 
   /** Starts it, unless it exists. `exec` does that too. */
   start(
-    options: Cancellable & { command?: string; ssh?: string; mirror?: string; force?: boolean } = {},
+    options: Cancellable & {
+      command?: string | undefined;
+      ssh?: string | undefined;
+      mirror?: string | undefined;
+      force?: boolean | undefined;
+    } = {},
   ): Promise<SessionStatus> {
     return this.#send("PUT", "", options, ["command", "ssh", "mirror", "force"]);
   }
@@ -74,18 +82,23 @@ export class Session {
   /** Runs shell text, or with `action`, Python or JavaScript. */
   exec(
     code: string,
-    options: Cancellable & { action?: "terminal" | "python" | "nodejs"; waitMs?: number; allowRunning?: boolean } = {},
+    options: Cancellable & {
+      action?: "terminal" | "python" | "nodejs" | undefined;
+      waitMs?: number | undefined;
+      allowRunning?: boolean | undefined;
+    } = {},
   ): Promise<SessionReply> {
     return this.#send("POST", "/exec", options, ["action", "waitMs", "allowRunning"], { action: "terminal", code });
   }
 
   /** Runs a cell to its end. One that fails or is interrupted says so in its reply, and only a refusal rejects. */
   cell<Value = unknown>(code: string, options: CellOptions = {}): Promise<CellReply<Value>> {
-    return runCell(this.#sendCell, this.name, code, options).catch(raise) as Promise<CellReply<Value>>;
+    const reply = runCell(this.#sendCell, this.#interpreters, this.name, code, options);
+    return reply.catch(raise) as Promise<CellReply<Value>>;
   }
 
   /** Waits for the running command, and gives what is new. */
-  output(options: Cancellable & { waitMs?: number } = {}): Promise<SessionReply> {
+  output(options: Cancellable & { waitMs?: number | undefined } = {}): Promise<SessionReply> {
     return this.#send("POST", "/exec", options, ["waitMs"], { action: "output" });
   }
 
@@ -106,7 +119,9 @@ export class Session {
   }
 
   /** Reads the transcript. A negative offset counts from its end. */
-  lines(options: Cancellable & { offset?: number; limit?: number } = {}): Promise<SessionLines> {
+  lines(
+    options: Cancellable & { offset?: number | undefined; limit?: number | undefined } = {},
+  ): Promise<SessionLines> {
     return this.#send("GET", "/lines", options, ["offset", "limit"]);
   }
 
@@ -116,6 +131,7 @@ export class Session {
 
   /** Ends the shell and all of its processes. */
   stop(options: Cancellable = {}): Promise<SessionStatus> {
+    this.#interpreters.forget(this.name);
     return this.#send("DELETE", "", options, []);
   }
 

@@ -89,6 +89,11 @@ test("a mistake in the options is named", async () => {
     [{ files: new Map() }, /files must be a plain object/],
     [{ files: { a: 1 } }, /the file a must be/],
     [{ functions: { f: 1 } }, /functions.f must be a function/],
+    [{ functions: new (class Shop {})() }, /not an instance of a class/],
+    [{ timeoutMs: -1 }, /^timeoutMs must be/],
+    [{ memoryBytes: "256MiB" }, /^memoryBytes must be/],
+    [{ id: 42 }, /^id must be a string/],
+    [{ labels: { attempt: 1 } }, /^labels.attempt must be a string/],
     [{ grants: { write: [""] } }, /grants.write must be a path/],
     [{ grants: { read: "/" } }, /grants.read must be an array/],
     [{ grants: { network: [] } }, /network/],
@@ -100,6 +105,12 @@ test("a mistake in the options is named", async () => {
   await assert.rejects(host.call({ file: "a.py" }), refused(/a handler is/));
   await assert.rejects(host.call(new URL("http://localhost/a.py")), refused(/file URL/));
   await assert.rejects(host.call({ path: "missing.py" }), refused(/missing.py/));
+});
+
+test("a computed limit is rounded up, and a module's exports may be the functions", async () => {
+  const functions = await import("data:text/javascript,export const f = (n) => n + 1");
+  assert.equal(await host.call(ASK, 1, python({ functions, timeoutMs: 60_000.25, cpuMs: undefined })), 2);
+  assert.equal((await host.run(TREE, randomUUID(), python({ timeoutMs: 0.2 }))).error.kind, "timeout");
 });
 
 test("every field reaches the host", async () => {

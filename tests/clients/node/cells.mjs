@@ -71,6 +71,13 @@ test("a callback that throws interrupts the cell", async () => {
   assert.equal((await session.cell("time.sleep(200)", python({ timeoutMs: 200 }))).error.kind, "timeout");
 });
 
+test("a loss that a callback's error hid is told by the next cell", async () => {
+  const code =
+    "import signal, time\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nprint(1, flush=True)\ntime.sleep(200)";
+  await assert.rejects(session.cell(code, python({ onLog: () => assert.fail("enough") })), /enough/);
+  for (const stateLost of [true, false]) assert.equal((await session.cell("1", python())).stateLost, stateLost);
+});
+
 test("a refusal rejects", async () => {
   for (const [options, message] of [
     [{ language: "shell" }, /cannot be in shell/],

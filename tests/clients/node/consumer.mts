@@ -6,6 +6,11 @@ const source = "export const handler = (input, context) => context.call('price',
 const price = (sku: string) => sku.length;
 const { signal } = new AbortController();
 
+export function forward(host: Host, step: { timeoutMs?: number; signal?: AbortSignal }): Promise<unknown> {
+  const { timeoutMs, signal } = step;
+  return Promise.all([host.run(source, {}, { timeoutMs, signal }), host.session("a").output({ waitMs: timeoutMs })]);
+}
+
 async function main(): Promise<Host> {
   await using host = await Host.start();
   const total: number = await host.call<number>(

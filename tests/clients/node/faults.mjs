@@ -61,6 +61,9 @@ test("a private host that cannot start says why", async () => {
 
 test("a private host that dies is replaced", async () => {
   const host = await Host.start({ binary: script('echo $$ > host.pid; exec handler "$@"') });
+  const isLost = async (name) => (await host.session(name).cell("1", python())).stateLost;
+  assert.deepEqual([await isLost("kept"), await isLost("stopped")], [false, false]);
+  await host.session("stopped").stop();
   const mark = randomUUID();
   const running = host.run(TREE, mark, python());
   await until(() => isRunning(mark));
@@ -68,6 +71,7 @@ test("a private host that dies is replaced", async () => {
   assert.deepEqual(summary(await running), ["unavailable", true, true]);
   assert.match((await running).error.message, /SIGKILL/);
   assert.equal(await host.call(ECHO, 1, python()), 1);
+  assert.deepEqual([await isLost("kept"), await isLost("kept"), await isLost("stopped")], [true, false, false]);
   await until(() => !isRunning(mark));
   await host.close();
   assert.ok(!fs.existsSync(`/proc/${Number(fs.readFileSync("host.pid"))}`));
