@@ -81,7 +81,10 @@ func (s *Session) Cell(ctx context.Context, cell Cell) (*CellReply, error) {
 			return nil, refused
 		}
 	}
-	var response struct{ Body *CellReply }
+	var response struct {
+		Body     *CellReply
+		Instance string
+	}
 	if err := json.Unmarshal(last.payload, &response); err != nil {
 		return nil, unreadable(err)
 	}
@@ -89,6 +92,7 @@ func (s *Session) Cell(ctx context.Context, cell Cell) (*CellReply, error) {
 	if reply == nil {
 		return nil, unreadable(errors.New("it has no reply"))
 	}
+	s.host.interpreters.note(s.name, cell.Language, response.Instance, reply)
 	if reply.Error != nil {
 		reply.Error.Outcome = &Outcome{Error: reply.Error, Started: true}
 		if reply.Error.Kind == "cancelled" {

@@ -62,10 +62,14 @@ func TestAPrivateHostStartsOnceAndAgainAfterItDies(t *testing.T) {
 	}
 	first := pids()[0]
 	equal(t, must(syscall.Getpgid(first)), first)
+	isLost := func(name string) bool { return must(host.Session(name).Cell(background, Cell{Code: "1"})).StateLost }
+	equal(t, []bool{isLost("kept"), isLost("stopped")}, []bool{false, false})
+	must(host.Session("stopped").Stop(background))
 	outcome, isGone := sleeper(t, background, host)
 	check(syscall.Kill(first, syscall.SIGKILL))
 	unavailable(t, <-outcome, "killed", true, true)
 	gives(t, host.Run(background, echo, 1), "1")
+	equal(t, []bool{isLost("kept"), isLost("kept"), isLost("stopped")}, []bool{true, false, false})
 	equal(t, len(pids()), 2)
 	waitUntil(t, isGone)
 }

@@ -35,6 +35,8 @@ type Host struct {
 	end       context.CancelFunc
 	running   sync.WaitGroup
 
+	interpreters interpreters
+
 	mu      sync.Mutex
 	current *connection
 }

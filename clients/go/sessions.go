@@ -146,6 +146,7 @@ func (s *Session) Status(ctx context.Context) (*Status, error) {
 
 // Stop ends the session and all of its processes.
 func (s *Session) Stop(ctx context.Context) (*Status, error) {
+	s.host.interpreters.forget(s.name)
 	return askSession[Status](ctx, s, http.MethodDelete, "", nil)
 }
 
