@@ -21,7 +21,8 @@ COPY --from=node /usr/local/lib/node_modules/npm/ /usr/local/lib/node_modules/np
 RUN ln -s ../lib/node_modules/npm/bin/npm-cli.js /usr/local/bin/npm \
     && groupadd --gid 10001 handler \
     && useradd --uid 10001 --gid 10001 --no-create-home --home-dir /tmp/home handler \
-    && install -d -o handler -g handler /var/cache/handler \
+    # A new volume takes its owner from the folder that it covers, and would otherwise be root's.
+    && install -d -o handler -g handler /var/cache/handler /var/lib/handler \
     # The base image has no bytecode, and neither a call nor a read-only root could keep any.
     && python3 -m compileall -q -j 0 -x '/(test|idle_test)/' /usr/local/lib/python3.14
 COPY --from=binary --chmod=755 /handler /usr/local/bin/handler

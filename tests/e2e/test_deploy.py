@@ -209,6 +209,24 @@ def test_the_probes_pass_until_sigterm_which_drains_a_call(deploy, name):
         assert done.returncode == 1 and "cannot reach the server" in done.stderr
 
 
+def test_the_unit_reloads_and_says_when_it_could_not(deploy):
+    deployment, reload = deployments.unit(), deployments.directives()["ExecReload"]
+    deployment.env["XDG_CONFIG_HOME"] = "/tmp"
+    server = deploy(deployment)
+    machine, settings = server.machine, server.machine.outside("/tmp") / "handler/handler.toml"
+    machine.runner.write(settings, "env = { MODE = 'new' }")
+    assert machine.run(*reload).returncode == 0
+    machine.runner.write(settings, "colour = 1")
+    done = machine.run(*reload)
+    assert done.returncode == 1 and "colour" in done.stderr
+    assert server.run("import os\ndef handler(_): return os.environ['MODE']")["output"] == "new"
+
+
+def test_the_page_mounts_volumes_only_on_folders_that_the_images_user_owns():
+    [owned] = re.findall(r"install -d -o handler -g handler (.*) \\", (DEPLOY / "Dockerfile").read_text())
+    assert set(re.findall(r"--volume [\w-]+:([\w/]+)", (ROOT / PAGE).read_text())) == set(owned.split())
+
+
 def test_the_probe_waits_for_a_server_and_never_shows_the_token(handler):
     env = {"HANDLER_SERVE_DATA": handler.data, "HANDLER_TOKEN": TOKEN}
 
