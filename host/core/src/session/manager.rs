@@ -381,8 +381,7 @@ impl Sessions {
             Run::new(name, start, self.0.settings.clone(), stop, last_version + 1, (transcript, mirror));
         // Whoever has stopped a session knows that its variables are gone.
         if let Some(old) = replaced.as_ref().map(|old| old.state()).filter(|old| !old.stopped) {
-            let with_state = old.cells.iter().filter(|(_, last)| last.left_state()).map(|(language, _)| *language);
-            run.state().lost_cells = with_state.chain(old.lost_cells.iter().copied()).collect();
+            run.state().lost_cells = old.languages_with_state();
         }
         runs.insert(name.to_owned(), run.clone());
         forget_oldest(&mut runs);

@@ -358,10 +358,16 @@ impl RunState {
         self.unread.end_command();
     }
 
+    /// The languages in which, for all that callers have been told, cells have left their state.
+    pub(super) fn languages_with_state(&self) -> HashSet<Language> {
+        let with_state = self.cells.iter().filter(|(_, last)| last.left_state()).map(|(language, _)| language);
+        with_state.chain(&self.lost_cells).copied().collect()
+    }
+
     /// Lets go of the last cells' replies, and keeps only that there were any.
     pub(super) fn forget_cells(&mut self) {
-        let with_state = self.cells.drain().filter(|(_, last)| last.left_state());
-        self.lost_cells.extend(with_state.map(|(language, _)| language));
+        self.lost_cells = self.languages_with_state();
+        self.cells.clear();
     }
 
     /// Lets go of what an ended session has no use for.

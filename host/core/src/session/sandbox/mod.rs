@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -22,9 +21,6 @@ pub use self::process::{Command, Process, ProcessExit};
 use super::builder::Settings;
 use super::{Cell, Context, RunningCell};
 use crate::{Error, Language, Policy, Protection};
-
-/// No timer needs to go further.
-const LONGEST: Duration = Duration::from_secs(10 * 365 * 86_400);
 
 /// What a [`Sandbox`] starts with.
 #[derive(Debug, Clone, Default)]
@@ -66,7 +62,8 @@ pub struct Sandbox {
 }
 
 struct Life {
-    deadline: watch::Sender<Option<Instant>>,
+    /// Each new value starts the time anew.
+    lifetime: watch::Sender<Duration>,
     stop: CancellationToken,
     gone: CancellationToken,
     _stop_on_drop: DropGuard,
@@ -87,19 +84,16 @@ impl Sandbox {
         let aliases = ["/workspace", "/home/user"].map(|path| Some(path.into()));
         let prepared = Prepared::new(&config, policy, |needs, _| needs.aliases = aliases).await?;
         let inside = prepared.start(crate::new_id(), settings, None, &[]).await?;
-        let (deadline, mut deadlines) = watch::channel(None);
+        let (lifetime, mut lifetimes) = watch::channel(options.lifetime.unwrap_or(Duration::MAX));
         let gone = CancellationToken::new();
-        let life = Life { deadline, stop: stop.clone(), gone: gone.clone(), _stop_on_drop: stop.clone().drop_guard() };
+        let life = Life { lifetime, stop: stop.clone(), gone: gone.clone(), _stop_on_drop: stop.clone().drop_guard() };
         let sandbox = Self { inside: inside.clone(), life: Arc::new(life) };
-        if let Some(lifetime) = options.lifetime {
-            sandbox.set_lifetime(lifetime);
-        }
         tokio::spawn(async move {
             let _gone = gone.drop_guard();
             let expiry = async {
                 loop {
-                    let deadline = deadlines.borrow_and_update().unwrap_or_else(|| Instant::now() + LONGEST);
-                    if !matches!(tokio::time::timeout_at(deadline, deadlines.changed()).await, Ok(Ok(()))) {
+                    let lifetime = *lifetimes.borrow_and_update();
+                    if !matches!(tokio::time::timeout(lifetime, lifetimes.changed()).await, Ok(Ok(()))) {
                         return;
                     }
                 }
@@ -142,7 +136,7 @@ impl Sandbox {
 
     /// Has it killed once this much more time has passed.
     pub fn set_lifetime(&self, lifetime: Duration) {
-        self.life.deadline.send_replace(Some(Instant::now() + lifetime.min(LONGEST)));
+        self.life.lifetime.send_replace(lifetime);
     }
 
     /// Why it has ended, if it has.
