@@ -11,18 +11,17 @@ use axum::response::IntoResponse;
 use axum::routing::{delete, post};
 use axum::{Extension, Router};
 use futures_util::stream;
+use handler_host::Language;
 use handler_host::session::{Cell, CellEvent, CellReply, Context, RunningCell};
-use handler_host::{ErrorKind, Language};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::failure::Failure;
-use super::registry::{Live, lock};
+use super::registry::Live;
 use super::{Answer, bash_cell, code_lines as lines, ok, parse, shown};
 use crate::calls::Record;
 
-const STATE_IS_GONE: &str = "The interpreter was lost before this cell, which ran in a new one. The variables, imports \
-    and functions of earlier cells are gone.";
+const STATE_IS_GONE: &str = "The state is lost: the variables, imports and functions of earlier cells are gone.";
 
 pub(super) fn routes() -> Router {
     Router::new()
@@ -74,29 +73,21 @@ async fn execute(Extension(live): Extension<Arc<Live>>, body: Bytes) -> Answer {
     };
     let cell = Cell::new(language, code).structured(true);
     let running = context.start_cell(env.into_iter().fold(cell, |cell, (name, value)| cell.env(name, value))).await?;
-    let execution = Execution { record: live.record(language), live, context, running, lost_before: false };
+    let execution = Execution { record: live.record(language), running };
     Ok(lines::respond(stream::unfold(Some(execution), |execution| async { Some(execution?.advance().await) })))
 }
 
 /// A cell whose events are being sent. A client that hangs up drops it, which interrupts the cell.
 struct Execution {
-    live: Arc<Live>,
-    context: Context,
     running: RunningCell,
     record: Record,
-    /// Whether it met a new interpreter, of which no client has heard.
-    lost_before: bool,
 }
 
 impl Execution {
     /// The next lines, and itself unless those are the last.
-    async fn advance(mut self) -> (String, Option<Self>) {
+    async fn advance(self) -> (String, Option<Self>) {
         let text = match self.running.next().await {
-            Some(CellEvent::Started(count)) => {
-                let had_state = !lock(&self.live.with_state).insert(self.context.id().into());
-                self.lost_before = had_state && count == 1;
-                lines::count(count)
-            }
+            Some(CellEvent::Started(count)) => lines::count(count),
             Some(CellEvent::Stdout(text)) => lines::output("stdout", &text),
             Some(CellEvent::Stderr(text)) => lines::output("stderr", &text),
             Some(CellEvent::Display(display)) => lines::result(display, false).await,
@@ -118,11 +109,7 @@ impl Execution {
         }
         let warn = |warning: &String| lines::output("stderr", &format!("warning: {warning}\n"));
         let mut text: String = warnings.iter().map(warn).collect();
-        // Such an error says so itself.
-        if state_lost && error.as_ref().is_some_and(|error| error.kind != ErrorKind::Exception) && !self.lost_before {
-            lock(&self.live.with_state).remove(self.context.id());
-        }
-        match (&error, self.lost_before) {
+        match (&error, state_lost) {
             (Some(error), is_lost) => text += &lines::failure(error, is_lost.then_some(STATE_IS_GONE)),
             (None, true) => text += &lines::error("StateLost", STATE_IS_GONE, STATE_IS_GONE),
             (None, false) => {}
@@ -151,15 +138,11 @@ async fn list(live: Extension<Arc<Live>>) -> Answer {
 type Id = Result<Path<String>, PathRejection>;
 
 async fn restart(live: Extension<Arc<Live>>, id: Id) -> Answer {
-    let context = find(&live, &id.map(|Path(id)| id).unwrap_or_default())?;
-    lock(&live.with_state).remove(context.id());
-    context.restart().await;
+    find(&live, &id.map(|Path(id)| id).unwrap_or_default())?.restart().await;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
 async fn remove(live: Extension<Arc<Live>>, id: Id) -> Answer {
-    let context = find(&live, &id.map(|Path(id)| id).unwrap_or_default())?;
-    context.close().await;
-    lock(&live.with_state).remove(context.id());
+    find(&live, &id.map(|Path(id)| id).unwrap_or_default())?.close().await;
     Ok(StatusCode::NO_CONTENT.into_response())
 }

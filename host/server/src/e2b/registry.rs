@@ -1,6 +1,6 @@
 //! The live sandboxes of every account. A call into one names no account, so there is one table for the server.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -58,8 +58,6 @@ pub(super) struct Live {
     pub(super) traffic_token: Token,
     pub(super) commands: Mutex<Vec<Arc<Running>>>,
     pub(super) watchers: Mutex<HashMap<String, Arc<Watcher>>>,
-    /// The contexts in which, for all that the client has been told, earlier cells have left their state.
-    pub(super) with_state: Mutex<HashSet<String>>,
     pub(super) sees_system_profile: OnceCell<bool>,
     ends: Mutex<SystemTime>,
     owner: Arc<Sidecar>,
@@ -115,7 +113,6 @@ impl Registry {
             traffic_token: Token::generate()?,
             commands: Mutex::default(),
             watchers: Mutex::default(),
-            with_state: Mutex::default(),
             sees_system_profile: OnceCell::new(),
             ends: Mutex::new(started),
             owner: owner.clone(),

@@ -28,7 +28,7 @@ pub(super) struct Shared {
     pub(super) interpreter: Arc<tokio::sync::Mutex<Option<Interpreter>>>,
     /// Cancelled to kill the interpreter under the cells that have been given so far. None once it is closed.
     pub(super) life: Mutex<Option<CancellationToken>>,
-    /// If the last cell lost the interpreter, whether its caller has heard of that.
+    /// If the last cell's reply says that the state is lost, whether its caller has read it.
     pub(super) loss_was_read: Mutex<Option<Arc<AtomicBool>>>,
 }
 

@@ -189,6 +189,9 @@ impl Execution {
             self.reply.state_lost = true;
             self.reply.warnings.push(format!("an earlier cell lost its interpreter. {STATE_IS_GONE}."));
         }
+        if self.reply.state_lost {
+            self.note_loss();
+        }
         if turn.is_none() {
             *turn = Some(Interpreter::start(inside, language, self.context.folder()).await?);
         }
@@ -230,11 +233,16 @@ impl Execution {
         let _ = tokio::time::timeout(PATIENCE, async { while interpreter.messages.recv().await.is_some() {} }).await;
         (self.reply.truncated, self.reply.state_lost) = (lock(&interpreter.output).end(), true);
         **turn = None;
-        *lock(&self.context.shared.loss_was_read) = (!self.life.is_cancelled()).then(|| self.progress.was_read.clone());
+        self.note_loss();
         if !self.context.inside.ended.is_cancelled() {
             error.message = format!("{}. {STATE_IS_GONE}", error.message);
         }
         Err(error)
+    }
+
+    /// Has the next cell tell of the loss too, unless this one's reply is read first. A restart needs no telling.
+    fn note_loss(&self) {
+        *lock(&self.context.shared.loss_was_read) = (!self.life.is_cancelled()).then(|| self.progress.was_read.clone());
     }
 
     fn timeout(&self) -> Option<Duration> {
