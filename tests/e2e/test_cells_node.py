@@ -88,6 +88,17 @@ def test_a_failed_declaration_changes_nothing(cells):
     assert cells.value("const fresh = 1; fresh") == 1
 
 
+def test_a_library_may_look_for_the_global_that_it_is_about_to_become(cells):
+    for name, code in (("$", "const $ = require('./$.cjs'); $"), ("_", "import _ from './_.cjs'; _")):
+        cells.write(f"{name}.cjs", f"module.exports = [typeof {name}, typeof globalThis.{name}]")
+        assert cells.value(code) == ["undefined", "undefined"]
+    assert cells.error("const early = early + 1")["message"] == "Cannot access 'early' before initialization"
+
+
+def test_a_cell_is_the_main_module(cells):
+    assert cells.value("require.main === module") is True
+
+
 def test_a_built_in_name_is_replaced_only_for_cells(cells):
     cells.run("import { setInterval } from 'timers/promises'; const Buffer = 5")
     assert cells.value("[Buffer, typeof globalThis.Buffer, setInterval === globalThis.setInterval]") == [

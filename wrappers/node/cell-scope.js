@@ -27,6 +27,13 @@ function updateCopies(name, value) {
   for (const set of copies.get(name) ?? []) set(value);
 }
 
+/** @param {Function} callee */
+function isCalledByCell(callee) {
+  const trace = { stack: "" };
+  Error.captureStackTrace(trace, callee);
+  return /^.*\n.*<cell-\d+>/.test(trace.stack);
+}
+
 function refuseAssignment() {
   throw new TypeError("Assignment to constant variable.");
 }
@@ -78,8 +85,9 @@ class Scope {
   expect(name, isConstant) {
     const before = getOwnPropertyDescriptor(globals, name);
     const get = () => {
-      if (!before) throw new ReferenceError(`Cannot access '${name}' before initialization`);
-      return before.get ? before.get() : before.value;
+      // A library may look for a global of its own name as it loads, as lodash does for `_`.
+      if (!before && isCalledByCell(get)) throw new ReferenceError(`Cannot access '${name}' before initialization`);
+      return before?.get ? before.get() : before?.value;
     };
     this.putForNow(name, { get, set: (value) => define(name, value, isConstant) });
   }

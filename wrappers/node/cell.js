@@ -64,8 +64,9 @@ process.argv = [process.execPath];
 Error.stackTraceLimit = 30; // the user's frame may lie beneath a library's
 
 const exported = {};
-provide("require", createRequire());
-provide("module", { exports: exported });
+const main = { exports: exported };
+provide("require", Object.assign(createRequire(), { main }));
+provide("module", main);
 provide("exports", exported);
 provide("display", display);
 provide("context", { call, RetryableError });
