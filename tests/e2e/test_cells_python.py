@@ -299,6 +299,12 @@ def test_a_figure_is_shown_once(charts):
 
 
 @pytest.mark.timeout(900)
+def test_a_table_shows_as_many_columns_as_in_a_notebook(installing_server):
+    cells = Cells(installing_server).install("pandas")
+    reply = cells.run("import pandas\ntable = pandas.DataFrame({f'column_{n}': [n] for n in range(20)})\ntable")
+    assert all(f"column_{n} " in reply["text"].replace("\n", " ") for n in range(20)), reply["text"]
+
+
 def test_pillow_images_are_shown(charts):
     code = "from PIL import Image\nImage.new('CMYK', (3, 2)).show()\nImage.new('RGB', (5, 4))"
     assert charts.pictures(code) == [(3, 2), (5, 4)]

@@ -23,6 +23,7 @@ _WORKER_PROGRAM = (b"", "<cell>", "__main__")
 _ADAPTERS = {
     "matplotlib.figure": ("_handler_cell_figures", "adapt_figure"),
     "matplotlib.pyplot": ("_handler_cell_figures", "adapt_pyplot"),
+    "pandas": ("_handler_cell_libraries", "adapt_pandas"),
     "PIL.Image": ("_handler_cell_libraries", "adapt_pillow"),
     "plotly.io._renderers": ("_handler_cell_libraries", "adapt_plotly"),
     "IPython.core.display": ("_handler_cell_libraries", "adapt_ipython"),

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _STAND_IN = "_handler_cell_ipython"
+_NOTEBOOK_COLUMNS = 20
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
@@ -47,6 +48,12 @@ def add_columns(bundle: dict[str, Any], frame: Any) -> None:
         add_json(bundle, kind, columns)
     else:
         cell.warn(f"the {kind} form was left out, as two columns have the same name.")
+
+
+def adapt_pandas(module: Any) -> None:
+    """Outside a notebook, pandas hides the columns that do not fit a terminal of 80 characters."""
+    if hasattr(module, "set_option"):  # and so is not the user's own module
+        module.set_option("display.max_columns", _NOTEBOOK_COLUMNS)
 
 
 def adapt_pillow(module: Any) -> None:
