@@ -55,6 +55,13 @@ def test_figures_are_image_content_within_the_limits(tools):
     ]
 
 
+def test_a_display_with_no_text_of_its_own_gives_another_form_or_says_that_it_is_left_out(tools):
+    code = "from IPython.display import HTML, JSON\ndisplay(HTML('<b>7</b>'), JSON({'a': 1}))\nHTML('x' * 5000)"
+    shown, left_out = tools.text("run_cell", code=code).split("\nvalue:\n")
+    assert shown == 'state: done\ndisplay 1:\n<b>7</b>\ndisplay 2:\n{"a":1}'
+    assert "its text/html is left out" in left_out and "xx" not in left_out
+
+
 def test_a_long_result_keeps_its_error_and_is_paged(tools):
     text = tools.error("run_cell", code="for n in range(20_000): print(n)\n1 / 0")
     assert len(text) <= 30_000 and "ZeroDivisionError" in text and "\n5000\n" not in text

@@ -10,6 +10,9 @@ use super::shells::{Name, name_of};
 use super::tools::{Tools, invalid};
 use crate::sessions::cells::worded;
 
+/// A table or a formula fits, and the script of an interactive chart does not.
+const MAX_FORM: usize = 4000;
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct RunCell {
@@ -87,14 +90,31 @@ fn word(reply: CellReply, was_interrupted: bool) -> Answer {
         let is_value = number == reply.displays.len() && plain.is_some() && plain == value;
         let label = if is_value { "value".to_owned() } else { format!("display {number}") };
         value = value.filter(|_| !is_value);
-        let shown = display.string("text/markdown").or(plain).unwrap_or_default();
-        text += &format!("\n{label}{}:\n{shown}", show_image(display, &mut answer.images));
+        text += &format!("\n{label}{}:\n{}", show_image(display, &mut answer.images), text_of(display));
     }
     text.extend(value.map(|value| format!("\nvalue:\n{value}")));
     text.extend(reply.error.as_ref().map(|error| format!("\nerror: {}", answer::describe(error))));
     let is_as_asked = |error: &Error| was_interrupted && error.kind == ErrorKind::Cancelled;
     let is_error = reply.state == ExecState::Busy || reply.error.as_ref().is_some_and(|error| !is_as_asked(error));
     Answer { text, is_error, ..answer }
+}
+
+/// Plain text such as `<HTML object>` says nothing, so another form takes its place if that is short enough.
+fn text_of(display: &Display) -> String {
+    let plain = display.string("text/plain").unwrap_or_default();
+    let is_placeholder = plain.starts_with('<') && plain.ends_with('>');
+    let has_image = IMAGE_TYPES.iter().any(|kind| display.forms().any(|(own, _)| own == *kind));
+    let other = ["text/latex", "application/json", "text/html"]
+        .into_iter()
+        .find_map(|kind| display.forms().find(|(own, _)| *own == kind))
+        .filter(|_| is_placeholder && !has_image);
+    display.string("text/markdown").unwrap_or_else(|| match other {
+        Some((kind, data)) if data.as_str().len() > MAX_FORM => {
+            format!("{plain} (its {kind} is left out for its size, and nobody has seen it; save it to a file)")
+        }
+        Some((kind, data)) => display.string(kind).unwrap_or_else(|| data.as_str().into()),
+        None => plain,
+    })
 }
 
 /// Adds the display's image, if it has one and there is room. Gives a remark on what became of it.
