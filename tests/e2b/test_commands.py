@@ -21,6 +21,14 @@ def test_run(box):
         box.commands.run("true", cwd="/absent")
 
 
+def test_no_character_is_split(box):
+    # The oldest SDK decodes each piece of the output by itself.
+    box.files.write("text", "é東🙂" * 50_000)
+    assert set(box.commands.run("cat text").stdout) == set("é東🙂")
+    assert set("".join(box.run_code("cat text", language="bash").logs.stdout)) == set("é東🙂")
+    assert box.commands.run("head -c 4 text").stdout == "é\N{REPLACEMENT CHARACTER}"
+
+
 def test_the_users_own_profile_is_read(box):
     box.files.write(".profile", "export GREETING=hello")
     assert box.commands.run("echo $GREETING; rm .profile").stdout == "hello\n"

@@ -401,6 +401,8 @@ def test_packages_are_added_without_losing_the_state(make_handler, registry, mod
     assert cells.value("import second; os.path.exists(first_copy)", packages=["second"]) is True
     cells.cell("open('needs.txt', 'wb').write('\\ufeffthird  # why\\r\\n\\r\\nfourth==1.0\\r\\n'.encode())")
     assert cells.value("%pip install -qr needs.txt\nimport third, fourth, second\nx") == 1
+    assert cells.cell("!pip --no-cache-dir -q install second")["stdout"] == "Successfully installed second==1.0\n"
+    assert cells.cell("!pip --version")["stdout"].startswith("pip ")
     assert cells.cell("!python -c 'import tiny; print(tiny.VERSION)'")["stdout"] == "1.0\n"
     assert cells.value("let y = 1\n!npm install small\nrequire('small').x + y", language="node") == 8
 
@@ -413,3 +415,19 @@ def test_packages_are_added_without_losing_the_state(make_handler, registry, mod
     assert cells.post(code="import os; os.chmod(tiny.__file__, 0o777)")["error"]["kind"] == "exception"
     assert other.post(code="import tiny")["error"]["type"] == "ModuleNotFoundError"
     assert other.post(code=f"open({cells.value('os.path.realpath(tiny.__file__)')!r})")["error"]["kind"] == "exception"
+
+
+@pytest.mark.parametrize("mode", ["auto", "landlock"])
+def test_the_shell_has_the_cells_packages_and_a_virtual_environment_does_not(make_handler, registry, mode):
+    registry.npm("small", "exports.x = 7")
+    cells = Cells(Server(registry.attach(make_handler()), "--allow-install", "--sandbox", mode))
+    assert "packages" not in cells.run("set -u; echo ${PYTHONPATH-} ${NODE_PATH-}")
+    cells.cell("!pip install tiny\n!npm install small")
+    show = "python3 -c 'import tiny; print(tiny.VERSION)'"
+    assert cells.run(f"""{show}; node -p 'require("small").x'""").split() == ["1.0", "7"]
+    assert cells.run("import tiny; tiny.VERSION", "python").strip() == "'1.0'"
+
+    cells.run("python3 -m venv --without-pip own")
+    cells.run("""echo 'VERSION = "own"' >$(echo own/lib/*/site-packages)/tiny.py""")
+    assert cells.cell(f"!own/bin/{show}")["stdout"] == "own\n"
+    assert cells.run(f". own/bin/activate; {show}").strip() == "own"

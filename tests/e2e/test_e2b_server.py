@@ -10,6 +10,7 @@ from conftest import descendants, processes_with, wait_until
 from e2b_wire import STREAM, Box, api, framed, listed, messages
 from serving import Server, in_background
 from tenants import seen_by, start, table, token_of
+from test_packages import registry  # noqa: F401
 
 SESSIONS = "may = ['sessions']\n"
 PROFILES = """
@@ -234,6 +235,29 @@ def test_a_cell_that_will_not_stop_is_reported_to_the_next(server):
     connection.close()
     error = box.execute("time")["error"]
     assert error["name"] == "NameError" and "earlier cells are gone" in error["traceback"]
+
+
+def test_a_loss_is_told_until_a_client_has_heard_of_it(server):
+    box = Box(server)
+    pid = box.execute("import os; os.getpid()")["result"]["text"]
+    box.run(f"kill -9 {pid}; while kill -0 {pid} 2>/dev/null; do sleep 0.01; done; sleep 0.2")
+    connection = server.send("POST", "/execute", {"code": "import time; print('begun'); time.sleep(200)"}, box.headers)
+    response = connection.getresponse()
+    next(line for line in response if b"begun" in line)
+    response.close()
+    connection.close()
+    assert box.execute("1")["error"]["name"] == "StateLost"
+    assert "error" not in box.execute("2")
+
+
+def test_commands_run_without_base_packages_that_cannot_be_installed(make_handler, registry):  # noqa: F811
+    box = Box(Server(registry.attach(make_handler()), settings='python_packages = ["late"]'))
+    assert box.run("echo fine") == "fine\n"
+    assert "the base packages for python are missing" in box.run("python -c 'import late'")
+    assert "late" in box.execute("1")["error"]["value"]
+    registry.wheel("late")
+    assert box.execute("import late; late.VERSION")["result"]["text"] == "1.0"
+    assert box.run("python -c 'import late; print(late.VERSION)'; false") == "1.0\n"
 
 
 def test_logs_and_metrics(server):

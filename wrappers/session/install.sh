@@ -8,22 +8,29 @@ tool=${0##*/} support=${0%/*/*}
 [[ $tool == npm ]] || tool=pip
 
 run_the_real_one() {
-    [[ $tool == npm ]] || exec python3 -m pip "$@"
-    PATH=${PATH//"${0%/*}:"/} exec npm "$@"
+    [[ $tool == npm ]] || exec python3 -m pip "${given[@]}"
+    PATH=${PATH//"${0%/*}:"/} exec npm "${given[@]}"
 }
 
-[[ $1 == install || ($tool == npm && ($1 == i || $1 == add)) ]] || run_the_real_one "$@"
-[[ -p ${HANDLER_INSTALLS-} ]] || run_the_real_one "$@"
+# Options may come before the verb.
+given=("$@")
+for ((verb = 0; verb < $#; verb++)); do
+    [[ ${given[verb]} == -* ]] || break
+done
+set -- "${given[verb]}" "${given[@]:0:verb}" "${given[@]:verb+1}"
+
+[[ $1 == install || ($tool == npm && ($1 == i || $1 == add)) ]] || run_the_real_one
+[[ -p ${HANDLER_INSTALLS-} ]] || run_the_real_one
 has_names=''
 for word in "${@:2}"; do
     case $word in
     # These choose a place of their own, or ask for help.
-    --user | -t | --target | --target=* | --prefix | --prefix=* | -e | --editable | -h | --help) run_the_real_one "$@" ;;
+    --user | -t | --target | --target=* | --prefix | --prefix=* | -e | --editable | -h | --help) run_the_real_one ;;
     *[$'\t\n']*) echo "error: an argument holds a tab or a line break" >&2 && exit 2 ;;
     [!-]* | --requirement=*) has_names=1 ;;
     esac
 done
-[[ -n $has_names ]] || run_the_real_one "$@"
+[[ -n $has_names ]] || run_the_real_one
 
 number=$$$RANDOM
 IFS=$'\t'

@@ -25,7 +25,7 @@ exec 53<&3 54>&4 55>&1 3<&- 4>&-
 __handler_folder=${BASH_SOURCE[0]%/*}
 __handler_token=$HANDLER_SESSION __handler_bash=$BASH
 __handler_mark=0 __handler_id=0 __handler_status=0 __handler_options='' __handler_stage=prompt
-__handler_ran=1 __handler_typed=('' '')
+__handler_ran=1 __handler_typed=('' '') __handler_has_packages=0
 
 PS1='\w\$ '
 # shellcheck source=/dev/null
@@ -70,6 +70,7 @@ __handler_next() {
         builtin read -r -u 53 token kind id size encoding || { (($? > 128)) && builtin continue; builtin exit; }
         # Other lines are the remains of a request that a signal cut short. The host sends that one again.
         [[ $token == "$__handler_token" ]] || builtin continue
+        [[ $__handler_has_packages == 1 || ! -e $__handler_folder/search-paths ]] || __handler_add_packages
         case $kind in
         exit) builtin exit "$__handler_status" ;;
         discard)
@@ -110,6 +111,15 @@ __handler_next() {
             ;;
         esac
     done
+}
+
+# At the session's first cell, the host lists the folders of the cells' packages, each after its variable's name.
+__handler_add_packages() {
+    builtin local name folder
+    __handler_has_packages=1
+    while builtin read -r name folder; do
+        builtin export "$name=${!name:+${!name}:}$folder"
+    done <"$__handler_folder/search-paths"
 }
 
 # Reads the terminal until it has been silent for 0.2 s. `read` would take megabytes of keys one byte at a time.

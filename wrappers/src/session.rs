@@ -13,6 +13,9 @@ pub const SESSION_FILES: &[File] = &[
 /// Stands in for `pip` and `npm` beside cells, and asks the host to install.
 pub const SESSION_INSTALL_SHIM: &str = include_str!("../session/install.sh");
 
+/// Keeps the packages of a sandbox's cells from other Pythons.
+pub const SESSION_PYTHON_GUARD: &str = include_str!("../session/guard.py");
+
 /// `setup.sh` for a shell on this machine.
 pub const SESSION_LOCAL_SETUP: &str = include_str!("../session/setup-local.sh");
 

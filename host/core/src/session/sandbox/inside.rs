@@ -244,7 +244,7 @@ impl Inside {
             self.tools.interpreters.iter().filter_map(|(_, found)| found.as_ref().ok()?.program.parent());
         let own = interpreters.filter(|folder| !["/bin", "/usr/bin"].map(Path::new).contains(folder));
         prepend(&mut env, "PATH", own.map(Path::to_owned));
-        self.show_packages(&mut env);
+        self.show_packages(&mut env).await?;
         self.offer_installs(&mut env).await?;
         Ok(env)
     }

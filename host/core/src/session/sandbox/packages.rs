@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io};
 
-use tokio::sync::Mutex;
+use handler_wrappers::SESSION_PYTHON_GUARD;
+use tokio::sync::{Mutex, OnceCell};
 
 use super::inside::{Inside, Variables, prepend};
 use crate::language::Requirement;
@@ -21,6 +22,8 @@ use crate::{Error, Language, Policy, Request, Runtime};
 
 /// Each may leave a copy of its set in the temp dir.
 const MAX_INSTALLS: usize = 64;
+/// The folder of `wrappers/session/guard.py` among the support files.
+const GUARD: &str = "python-guard";
 
 /// What one language has.
 #[derive(Default)]
@@ -34,8 +37,15 @@ struct Installed {
     installs: usize,
 }
 
-/// Each with whether its base packages are in place.
-pub(super) struct Packages(HashMap<Language, (Mutex<Installed>, AtomicBool)>);
+#[derive(Default)]
+struct OfLanguage {
+    installed: Mutex<Installed>,
+    has_base: AtomicBool,
+    /// How it went when the first command asked for the base packages.
+    base_for_commands: OnceCell<Result<(), Error>>,
+}
+
+pub(super) struct Packages(HashMap<Language, OfLanguage>);
 
 fn wanted(config: &Config, policy: &Policy, language: Language, names: &[String]) -> Result<Option<Wanted>, Error> {
     let mut request = names.iter().fold(Request::new(language, "").build(policy.build), Request::package);
@@ -56,19 +66,20 @@ impl Packages {
                 _ => None,
             };
             needs.readable.extend(granted.iter().map(|set| set.folder().to_owned()));
-            all.insert(language, (Mutex::new(Installed { granted, ..Installed::default() }), AtomicBool::new(false)));
+            let installed = Mutex::new(Installed { granted, ..Installed::default() });
+            all.insert(language, OfLanguage { installed, ..OfLanguage::default() });
         }
         Self(all)
     }
 
     fn has_base(&self, language: Language) -> bool {
-        self.0.get(&language).is_some_and(|(_, has_base)| has_base.load(Ordering::Relaxed))
+        self.0.get(&language).is_some_and(|it| it.has_base.load(Ordering::Relaxed))
     }
 
     /// Lets the cache drop its sets.
     pub(super) async fn release(&self) {
-        for (installed, _) in self.0.values() {
-            *installed.lock().await = Installed::default();
+        for each in self.0.values() {
+            *each.installed.lock().await = Installed::default();
         }
     }
 }
@@ -78,21 +89,52 @@ fn link_name(language: Language) -> String {
 }
 
 impl Inside {
-    pub(super) fn show_packages(&self, env: &mut Variables) {
+    /// Puts the packages on the search paths in `env`, and lists the same folders for `wrappers/session/shell.sh`.
+    pub(super) async fn show_packages(&self, env: &mut Variables) -> Result<(), Error> {
+        let (support, mut listing) = (self.sandbox.support_dir(), String::new());
         for (language, interpreter) in Language::interpreted().filter_map(|it| Some((it, it.interpreter()?))) {
-            let (rules, link) = (&interpreter.packages, self.sandbox.support_dir().join(link_name(language)));
-            let variable = rules.search_variable;
-            let hook = rules.startup_files.map(|(_, hook)| link.join(hook));
+            let (rules, link) = (&interpreter.packages, support.join(link_name(language)));
+            let (variable, programs) = (rules.search_variable, link.join(rules.programs_folder));
+            let folders = match rules.startup_files {
+                Some((_, hook)) => vec![support.join(GUARD), rules.search_entry(&link), link.join(hook)],
+                None => vec![rules.search_entry(&link)],
+            };
+            for (name, folder) in folders.iter().map(|folder| (variable, folder)).chain([("PATH", &programs)]) {
+                listing += &format!("{name} {}\n", folder.display());
+            }
             let known = env.remove(&std::ffi::OsString::from(variable)).unwrap_or_default();
-            prepend(env, variable, [rules.search_entry(&link)].into_iter().chain(hook));
+            prepend(env, variable, folders);
             prepend(env, variable, std::env::split_paths(&known).filter(|path| !path.as_os_str().is_empty()));
-            prepend(env, "PATH", [link.join(rules.programs_folder)]);
+            prepend(env, "PATH", [programs]);
         }
+        let python = self.interpreter(Language::Python).ok().map(|python| python.program.clone());
+        self.add_files(move |support| {
+            python.map_or(Ok(()), |python| write_guard(support, &python))?;
+            fs::write(support.join("search-paths.new"), listing)?;
+            fs::rename(support.join("search-paths.new"), support.join("search-paths"))
+        })
+        .await
     }
 
     /// Makes sure of the base packages. Unless they are missing, it does not wait for an install of others.
     pub(in crate::session) async fn provide_base(&self, language: Language) -> Result<(), Error> {
         if self.packages.has_base(language) { Ok(()) } else { self.install(language, &[]).await.map(drop) }
+    }
+
+    /// Tries once for the base packages. Most commands need none, so they neither fail nor wait for a further try.
+    pub(super) async fn try_base(&self) {
+        for (language, each) in self.packages.0.iter().filter(|(language, _)| self.interpreter(**language).is_ok()) {
+            each.base_for_commands.get_or_init(|| self.provide_base(*language)).await;
+        }
+    }
+
+    /// A sentence for each language whose base packages commands still lack.
+    pub(super) fn missing_base(&self) -> Vec<String> {
+        let notice = |language: Language| {
+            let error = self.packages.0.get(&language)?.base_for_commands.get()?.as_ref().err()?;
+            Some(self.masker.mask(&format!("the base packages for {language} are missing: {}", error.message)))
+        };
+        Language::interpreted().filter(|language| !self.packages.has_base(*language)).filter_map(notice).collect()
     }
 
     /// Adds packages to those that it has. Gives the new set, if there is one.
@@ -108,7 +150,7 @@ impl Inside {
     async fn change_set(&self, language: Language, names: &[String]) -> Result<Option<Arc<Set>>, Error> {
         let config = self.admit()?;
         self.interpreter(language)?;
-        let Some((installed, has_base)) = self.packages.0.get(&language) else { return Ok(None) };
+        let Some(OfLanguage { installed, has_base, .. }) = self.packages.0.get(&language) else { return Ok(None) };
         let mut installed = installed.lock().await;
         let mut requested = installed.requested.clone();
         for text in names {
@@ -141,6 +183,13 @@ impl Inside {
         has_base.store(true, Ordering::Relaxed);
         Ok(set)
     }
+}
+
+fn write_guard(support: &Path, python: &Path) -> io::Result<()> {
+    let (folder, packages) = (support.join(GUARD), support.join(link_name(Language::Python)));
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join("paths"), [python, &packages].map(|path| path.as_os_str().as_encoded_bytes()).join(&0))?;
+    fs::write(folder.join("sitecustomize.py"), SESSION_PYTHON_GUARD)
 }
 
 /// The `old` copy stays, because modules that are loaded know their files by their real paths.

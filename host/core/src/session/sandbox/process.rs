@@ -12,10 +12,11 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::{Inside, Sandbox, Variables, check_variables};
 use crate::launch::exit::describe_exit;
+use crate::output::logs::whole_characters;
 use crate::session::Signal;
 use crate::session::calls::Size;
 use crate::session::port::Port;
-use crate::{Error, Language, LogChunk, LogStream, lock};
+use crate::{Error, LogChunk, LogStream, lock};
 
 /// Linux takes no longer argument.
 const MAX_COMMAND: usize = 128 << 10;
@@ -118,9 +119,7 @@ impl Sandbox {
         let size = command.terminal.map(|(cols, rows)| Size::new(cols, rows)).transpose()?;
         let (folder, room) =
             (inside.resolve(command.folder.as_deref().unwrap_or_default())?, inside.room_for_process()?);
-        for language in Language::interpreted().filter(|language| inside.interpreter(*language).is_ok()) {
-            inside.provide_base(language).await?;
-        }
+        inside.try_base().await;
         let mut own = command.clone();
         own.argv.iter_mut().for_each(|word| *word = inside.masker.mask(word));
         if let Some(log) = &config.audit
@@ -170,7 +169,8 @@ impl Ports {
 
 /// Passes on output until the command exits. What it left running may go on writing, and that is dropped.
 ///
-/// The stream for errors has the count of `evictions` before the command, and tells of any since.
+/// The stream for errors has the count of `evictions` before the command, and tells of any since. If the command
+/// fails, it also tells of base packages that are missing.
 async fn pump(
     inside: Arc<Inside>,
     child: Arc<Child>,
@@ -180,22 +180,28 @@ async fn pump(
 ) {
     let (mut masker, mut output) = (inside.masker.clone(), Vec::with_capacity(32 << 10));
     let pass_on = async move |bytes: Vec<u8>| bytes.is_empty() || chunks.send(LogChunk { stream, bytes }).await.is_ok();
+    // Some readers decode each chunk by itself, so a character waits for its rest.
+    let mut unfinished = Vec::new();
     loop {
         let is_open = tokio::select! {
             biased;
             _ = child.wait() => false,
             is_open = port.read(&mut output) => is_open,
         };
-        if !is_open || !pass_on(masker.push(&output)).await {
+        let mut whole = [unfinished, masker.push(&output)].concat();
+        unfinished = whole.split_off(whole_characters(&whole));
+        output.clear();
+        if !pass_on(whole).await || !is_open {
             break;
         }
-        output.clear();
     }
-    pass_on([masker.push(&port.drain()), masker.finish()].concat()).await;
+    pass_on([unfinished, masker.push(&port.drain()), masker.finish()].concat()).await;
     if let Some(before) = evictions {
-        child.wait().await;
-        pass_on(inside.eviction_since(before).map(|notice| format!("handler: {notice}\n")).unwrap_or_default().into())
-            .await;
+        let has_failed = child.wait().await.is_some_and(|status| !status.success());
+        let missing = if has_failed { inside.missing_base() } else { Vec::new() };
+        for notice in inside.eviction_since(before).into_iter().chain(missing) {
+            pass_on(format!("handler: {notice}\n").into()).await;
+        }
     }
     drop(pass_on);
     let discard = async {
@@ -216,7 +222,7 @@ impl Process {
         self.child.pid()
     }
 
-    /// More of its output, with secrets masked, or nothing at the end. A chunk may end within a character.
+    /// More of its output, with secrets masked, or nothing at the end. Only a stream's last chunk ends within a character.
     ///
     /// It is safe in `select!`. A command whose output is not read waits.
     pub async fn next_output(&self) -> Option<LogChunk> {
