@@ -99,6 +99,9 @@ def test_bad_work_fails_alone(connection):
         [
             ("run", b"[", "not valid"),
             ("run", {"request": {"colour": 1}}, "colour"),
+            ("run", {"request": {"timeout_ms": 2.5}}, "request.timeout_ms: invalid type"),
+            ("run", b'{"request": {}} {}', "trailing characters"),
+            ("cell", {"session": "a", "cell": {"code": 1}}, "cell.code: invalid type"),
             ("run", {"request": {"source": "a" * 2**20}}, "past the limit"),
             ("dance", None, "dance"),
             ("request", {"method": "GET", "path": "/metrics"}, "/v1/"),

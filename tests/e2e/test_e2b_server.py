@@ -186,7 +186,7 @@ def test_a_retried_create_makes_one_sandbox(server):
     ("body", "status", "words"),
     [
         (b"{", 400, "not valid"),
-        ({"timeout": -1}, 400, "not valid"),
+        ({"timeout": -1}, 400, "not valid: timeout: "),
         ({"memoryMB": 0}, 400, "memoryMB"),
         ({"metadata": {"a": "x" * 40_000}}, 400, "metadata is larger"),
         ({"envVars": {"A": "x" * 200_000}}, 400, "envVars is larger"),

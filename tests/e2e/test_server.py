@@ -73,6 +73,9 @@ def test_files_go_in_and_come_out(server):
         ({"language": "python", "source": ECHO, "files": {"../x": ""}}, ".."),
         ({"language": "python", "source": ECHO, "handler": "echo"}, "either"),
         ({"handler": "nobody"}, "nobody"),
+        ({"language": "python", "source": ECHO, "env": {"PORT": 80}}, "env.PORT: invalid type"),
+        ({"language": "python", "source": ECHO, "packages": ["six", None]}, "packages[1]: invalid type"),
+        (b'{"language": "python", "source": "handler = id"} {}', "trailing characters"),
     ],
 )
 def test_a_bad_body_is_400_and_names_the_cause(server, body, words):

@@ -148,6 +148,7 @@ def test_bad_requests_are_refused_with_their_cause(handler):
         ("PUT", "a", {"mirror": "../x"}, 400, "cannot be the name"),
         ("PUT", "a", {"ssh": "elsewhere"}, 400, "no SSH target"),
         ("PUT", "a", {"comand": "x"}, 400, "unknown field `comand`"),
+        ("PUT", "a", {"force": "yes"}, 400, "force: invalid type"),
         ("PUT", "a", [], 400, "JSON object"),
         ("POST", "a/exec", {"action": "ruby"}, 400, "unknown variant `ruby`"),
         ("POST", "a/exec", {"action": "terminal"}, 400, "needs `code`"),

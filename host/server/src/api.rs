@@ -12,6 +12,7 @@ use axum::routing::{get, post};
 use handler_host::{
     EnvCheck, Error, ErrorKind, HandlerDescription, Json, Language, Outcome, Request, RequestBody, Runtime,
 };
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -241,6 +242,14 @@ pub(crate) async fn no_such_route(State(sidecar): State<Arc<Sidecar>>, method: M
 pub(crate) async fn wrong_method(State(sidecar): State<Arc<Sidecar>>, method: Method, uri: Uri) -> Response {
     let error = invalid(WRONG_METHOD, format!("the route {} does not take {method}", uri.path()));
     reply::refusal(&sidecar, error.with_hint("the Allow header lists its methods"))
+}
+
+/// The error names the field that is wrong.
+pub(crate) fn parse_request<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
+    let invalid = |why: &dyn std::fmt::Display| malformed(format!("the request is not valid: {why}"));
+    let mut reader = serde_json::Deserializer::from_slice(json);
+    let request = serde_path_to_error::deserialize(&mut reader).map_err(|why| invalid(&why))?;
+    reader.end().map(|()| request).map_err(|why| invalid(&why))
 }
 
 pub(crate) fn malformed(why: impl std::fmt::Display) -> Error {

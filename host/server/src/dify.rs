@@ -13,7 +13,7 @@ use axum::routing::{get, post};
 use handler_host::{Error, ErrorKind, Language, Outcome, RequestBody};
 use serde::{Deserialize, Serialize};
 
-use crate::api::malformed;
+use crate::api::{malformed, parse_request};
 use crate::guard::BodyShare;
 use crate::sidecar::sized;
 use crate::{Sidecar, guard, reply};
@@ -72,8 +72,7 @@ struct Ran {
 }
 
 async fn run(State(sidecar): State<Arc<Sidecar>>, share: BodyShare, body: Bytes) -> Response {
-    let program = sized(body.len(), move || serde_json::from_slice(&body)).await;
-    let program = program.map_err(|why| malformed(format!("the request is not valid: {why}")));
+    let program = sized(body.len(), move || parse_request(&body)).await;
     let request = match program.and_then(|program| translate(&sidecar, program)) {
         Ok(request) => share.count_output(request),
         Err(error) => return refusal(&sidecar, &error),

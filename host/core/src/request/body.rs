@@ -98,7 +98,10 @@ impl RequestBody {
         if !text.trim_start().starts_with('{') {
             return Err(Error::invalid_request("the request is not a JSON object"));
         }
-        serde_json::from_str(&text).map_err(|why| Error::invalid_request(format!("the request is not valid: {why}")))
+        let invalid = |why: &dyn std::fmt::Display| Error::invalid_request(format!("the request is not valid: {why}"));
+        let mut reader = serde_json::Deserializer::from_str(&text);
+        let body = serde_path_to_error::deserialize(&mut reader).map_err(|why| invalid(&why))?;
+        reader.end().map(|()| body).map_err(|why| invalid(&why))
     }
 
     /// The request, under `policy` as changed by the body within `ceiling`.

@@ -18,7 +18,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::frames::encode;
 use super::functions::{FunctionCall, Question, ask, check_names};
 use super::{Connection, Peer};
-use crate::api::malformed;
+use crate::api::{malformed, parse_request};
 use crate::budget::Share;
 use crate::guard::check_still_valid;
 use crate::sessions::cells::{CellBody, worded};
@@ -84,8 +84,7 @@ struct Started {
 
 impl Connection {
     pub(super) async fn queue_cell(&self, bytes: Vec<u8>) -> Result<Queued, Error> {
-        let frame = sized(bytes.len(), move || serde_json::from_slice(&bytes)).await;
-        let frame: Frame = frame.map_err(|why| malformed(format!("the request is not valid: {why}")))?;
+        let frame: Frame = sized(bytes.len(), move || parse_request(&bytes)).await?;
         Ok(Queued { turn: self.cell_order.join(&frame.session), frame })
     }
 

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::functions::{FunctionCall, Question, ask, check_names};
 use super::{API, Connection, Payload, Peer};
 use crate::Catalog;
-use crate::api::malformed;
+use crate::api::parse_request;
 use crate::hints::Caller;
 use crate::sidecar::{off_thread, sized};
 
@@ -28,14 +28,10 @@ struct Run {
 impl Connection {
     pub(super) async fn run(&self, id: u64, payload: Payload, cancel: &CancellationToken) {
         let Payload { bytes, share } = payload;
-        let Run { request: mut body, path, logs } =
-            match sized(bytes.len(), move || serde_json::from_slice(&bytes)).await {
-                Ok(run) => run,
-                Err(why) => {
-                    let error = malformed(format!("the request is not valid: {why}"));
-                    return self.finish(id, self.refusal(error, None)).await;
-                }
-            };
+        let Run { request: mut body, path, logs } = match sized(bytes.len(), move || parse_request(&bytes)).await {
+            Ok(run) => run,
+            Err(error) => return self.finish(id, self.refusal(error, None)).await,
+        };
         let (call_id, name, functions) = (body.id.clone(), body.handler.clone(), body.functions.take());
         let (sidecar, (calls, mut called)) = (self.sidecar.current(), mpsc::channel(1));
         let request = self

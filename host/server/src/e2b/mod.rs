@@ -27,6 +27,7 @@ use self::failure::Failure;
 pub(crate) use self::gate::{is_for_sandbox, sandbox_router};
 pub(crate) use self::lifecycle::{account_routes, bare_key};
 pub(crate) use self::registry::Registry;
+use crate::api::parse_request;
 use crate::reply;
 use crate::sidecar::sized;
 
@@ -38,10 +39,10 @@ type Answer = Result<Response, Failure>;
 async fn parse<T: DeserializeOwned + Send + 'static>(body: Bytes) -> Result<T, Failure> {
     let read = |body: &[u8]| {
         let text = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-        serde_json::from_slice(if text.is_empty() { b"{}" } else { text })
+        parse_request(if text.is_empty() { b"{}" } else { text })
     };
     let parsed = sized(body.len(), move || read(&body)).await;
-    parsed.map_err(|why| Failure::invalid(format!("the request is not valid: {why}")))
+    parsed.map_err(|error| Failure::invalid(error.message))
 }
 
 fn ok(value: &impl serde::Serialize) -> Answer {

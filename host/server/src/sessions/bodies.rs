@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use utoipa::{IntoParams, ToSchema};
 
-use crate::api::malformed;
+use crate::api::{malformed, parse_request};
 
 /// An empty body counts as `{}`.
 pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
@@ -18,7 +18,7 @@ pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
     if !body.starts_with(b"{") {
         return Err(malformed("the body must be a JSON object"));
     }
-    serde_json::from_slice(body).map_err(|why| malformed(format!("the body is not valid: {why}")))
+    parse_request(body)
 }
 
 #[derive(Deserialize, ToSchema)]
