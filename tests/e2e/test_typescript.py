@@ -70,6 +70,37 @@ def test_modules_import_as_they_do_for_tsc_and_bundlers(handler, interpreter):
 
 
 @pytest.mark.parametrize("interpreter", NODES)
+def test_a_packages_file_and_a_json_file_need_no_extension(handler, interpreter):
+    files = {
+        "handler.ts": 'import get from "p/get";\nimport { all } from "p/fp";\nimport rates from "./rates";\n'
+        "export const handler = () => [get(), all, rates];",
+        "node_modules/p/package.json": "{}",
+        "node_modules/p/get.js": "module.exports = () => 1;",
+        "node_modules/p/fp/index.js": "exports.all = 2;",
+        "rates.json": "[3]",
+    }
+    assert output(handler.outcome(lay_out(handler, files), *flags_for(interpreter))) == [1, 2, [3]]
+
+
+@pytest.mark.parametrize("interpreter", NODES)
+def test_the_imports_of_package_json_lead_to_typescript(handler, interpreter):
+    files = {
+        "package.json": '{"imports": {"#lib/*": "./src/lib/*", "#kinds": {"import": "./src/kinds.ts"}}}',
+        "handler.ts": 'import { n } from "#lib/n.js";\nexport const handler = () => [n, require("#lib/old.js").age];',
+        "src/lib/n.ts": 'import { Kind } from "#kinds";\nexport const n: number = Kind.B;',
+        "src/lib/old.ts": "export const age: number = 2;",
+        "src/kinds.ts": "export enum Kind { A, B }",
+    }
+    assert output(handler.outcome(lay_out(handler, files), *flags_for(interpreter))) == [1, 2]
+
+
+def test_an_alias_of_the_projects_code_is_not_taken_for_a_package(handler):
+    files = {"handler.ts": 'export { handler } from "@lib/run";', "src/lib/run.ts": "export const handler = () => 1;"}
+    hint = handler.outcome(lay_out(handler, files))["error"]["hint"]
+    assert "tsconfig.json" in hint and "--with" not in hint
+
+
+@pytest.mark.parametrize("interpreter", NODES)
 def test_an_error_has_the_lines_of_the_users_own_files(handler, interpreter):
     files = {
         "handler.ts": 'import { f } from "./f.js";\r\ntype A = {\r\n  n: 1;\r\n};\r\n'
@@ -119,6 +150,15 @@ HABITS = {
     "imports beside module.exports": (
         'import { sep } from "node:path";\nmodule.exports = { handler: () => sep };',
         "/",
+    ),
+    "import equals in a module": ('import path = require("node:path");\nexport const handler = () => path.sep;', "/"),
+    "import equals beside export equals": (
+        'import path = require("node:path");\nexport = { handler: () => path.sep + typeof __dirname };',
+        "/string",
+    ),
+    "an enum's texts are not mapped back": (
+        'const C = "c";\nenum E { A = "a", B = `b`, Same = A, D = C, N = 1 + 1 }\nexport const handler = () => E;',
+        {"A": "a", "B": "b", "Same": "a", "D": "c", "N": 2, "2": "N"},
     ),
     "a comment names require": (
         '// we use it as require does\nexport const handler = () => require("node:path").sep;',

@@ -36,6 +36,17 @@ function copySource(source, location) {
   }
 }
 
+/** The path that a name such as `#lib/x.js` stands for, by the `imports` of the nearest package.json. @param {string} name @param {string} from @param {"require" | "import"} how @returns {string | undefined} */
+function mappedPath(name, from, how) {
+  const folder = path.dirname(from);
+  if (!name.startsWith("#") || folder === from) return undefined;
+  const manifest = path.join(folder, "package.json");
+  if (!fs.existsSync(manifest)) return mappedPath(name, folder, how);
+  const { imports } = JSON.parse(fs.readFileSync(manifest, "utf8").replace(/^\ufeff/, ""));
+  const target = require("./targets.js").lookUp(imports ?? {}, name, how);
+  return target?.startsWith("./") ? path.join(folder, target) : undefined;
+}
+
 /** Lets `require` load TypeScript, and find it by the name that it would have as JavaScript. */
 function requireTypeScript() {
   const { otherSpellings, transpile } = require("./typescript.js");
@@ -47,7 +58,8 @@ function requireTypeScript() {
   /** @param {string} name @param {any[]} rest */
   Module._resolveFilename = function (name, ...rest) {
     const from = rest[0]?.filename;
-    const named = from && /^\.{0,2}\/.*\.[mc]?js$/.test(name) ? path.resolve(path.dirname(from), name) : undefined;
+    const isPath = /^\.{0,2}\/.*\.[mc]?js$/.test(name);
+    const named = from && (isPath ? path.resolve(path.dirname(from), name) : mappedPath(name, from, "require"));
     const meant = named && !fs.existsSync(named) ? otherSpellings(named).find(fs.existsSync) : undefined;
     return resolve.call(this, meant ?? name, ...rest);
   };
@@ -108,4 +120,12 @@ function createPlatform(callHost) {
   };
 }
 
-module.exports = { COMMONJS_PARAMETERS, Module, createEngine, createPlatform, requireTypeScript, useGlobalPackages };
+module.exports = {
+  COMMONJS_PARAMETERS,
+  Module,
+  createEngine,
+  createPlatform,
+  mappedPath,
+  requireTypeScript,
+  useGlobalPackages,
+};

@@ -8,10 +8,10 @@ const { fileURLToPath, pathToFileURL } = require("node:url");
 const { types } = require("node:util");
 /** @type {any} */
 const vm = require("node:vm");
-const { COMMONJS_PARAMETERS, Module } = require("./engine.js");
+const { COMMONJS_PARAMETERS, Module, mappedPath } = require("./engine.js");
 const { quietly } = require("./logs.js");
 const { declaredFolder, noteUse } = require("./packages.js");
-const { defaultImport, isTypeScript, otherSpellings, transpile } = require("./typescript.js");
+const { defaultImport, guessesImports, isTypeScript, otherSpellings, transpile } = require("./typescript.js");
 
 /** Modules by path, or nothing for a file that Node loads. @type {Map<string, any>} */
 const neighbours = new Map();
@@ -66,6 +66,20 @@ async function importPackage(location, specifier, attributes) {
   }
 }
 
+/** As `importPackage`, but a file of a package may lack its extension, as in `lodash/get`. @param {string} location @param {string} specifier @param {object} [attributes] */
+async function importLoosely(location, specifier, attributes) {
+  try {
+    return await importPackage(location, specifier, attributes);
+  } catch (error) {
+    const stem = `/node_modules/${specifier}`;
+    if (!guessesImports() || !`${/** @type {any} */ (error)?.message}`.includes(`${stem}' `)) throw error;
+    const file = Module.createRequire(location).resolve(specifier);
+    // A warm process can load it ahead only by its package's name.
+    const whole = file.includes(stem) ? specifier + file.split(stem).at(-1) : pathToFileURL(file).href;
+    return importPackage(location, whole, attributes);
+  }
+}
+
 /** @param {string} code @param {string} identifier @param {string} location @param {boolean} isMain */
 function createModule(code, identifier, location, isMain) {
   const url = pathToFileURL(location).href;
@@ -108,10 +122,11 @@ function isModuleSyntax(code, file) {
 /** @param {string} file */
 const isFile = (file) => existsSync(file) && statSync(file).isFile();
 
-/** The file that a relative specifier names, or else the one that it means in TypeScript. @param {string} location @param {string} specifier */
+/** The file that a relative or mapped specifier names, or else the one that it means in TypeScript. @param {string} location @param {string} specifier */
 function locate(location, specifier) {
-  if (!/^(\.{0,2}\/|\.\.?$|file:)/.test(specifier) || /[?#]/.test(specifier)) return undefined;
-  const named = path.resolve(fileURLToPath(new URL(specifier, pathToFileURL(location))));
+  const mapped = guessesImports() ? mappedPath(specifier, location, "import") : undefined;
+  if (!mapped && (!/^(\.{0,2}\/|\.\.?$|file:)/.test(specifier) || /[?#]/.test(specifier))) return undefined;
+  const named = mapped ?? path.resolve(fileURLToPath(new URL(specifier, pathToFileURL(location))));
   return neighbours.has(named) ? named : [named, ...otherSpellings(named)].find(isFile);
 }
 
@@ -136,7 +151,7 @@ async function importOther(location, specifier, file, attributes) {
     return { ...(Array.isArray(exported) ? {} : exported), default: defaultImport(exported, location, readFileSync) };
   }
   const isRespelled = file && path.basename(file) !== path.basename(decodeURI(specifier));
-  const namespace = await importPackage(location, isRespelled ? pathToFileURL(file).href : specifier, attributes);
+  const namespace = await importLoosely(location, isRespelled ? pathToFileURL(file).href : specifier, attributes);
   // tsc lets code import any member of a CommonJS module by name, where Node knows only those that it can see.
   const isCommonJs = isLenient && !Module.isBuiltin(specifier) && Object(namespace.default) === namespace.default;
   const hidden = isCommonJs ? Object.entries(Object.getOwnPropertyDescriptors(namespace.default)) : [];

@@ -2,6 +2,7 @@
 "use strict";
 
 const { parse, stringify } = JSON;
+const ENDINGS = [".js", ".ts", ".json", "/index.js", "/index.ts"];
 
 /** Set once the call may have such modules. @type {((request: string) => string) | undefined} */
 let askHost;
@@ -11,6 +12,9 @@ function useTypeScript(callHost) {
   askHost = callHost;
 }
 
+/** Whether imports are found as tsc or a bundler finds them, where Node's own rules find nothing. */
+const guessesImports = () => askHost !== undefined;
+
 /** @param {string} file */
 const isTypeScript = (file) => askHost !== undefined && /\.[mc]?ts$/.test(file);
 
@@ -18,7 +22,7 @@ const isTypeScript = (file) => askHost !== undefined && /\.[mc]?ts$/.test(file);
 function otherSpellings(file) {
   if (!askHost) return [];
   const typed = file.replace(/\.([mc]?)js$/, ".$1ts");
-  return typed === file ? [`${file}.js`, `${file}.ts`, `${file}/index.js`, `${file}/index.ts`] : [typed];
+  return typed === file ? ENDINGS.map((ending) => file + ending) : [typed];
 }
 
 /** @param {string} text @param {string} file @param {boolean} commonjs whether `require` loads it @returns {string} */
@@ -62,4 +66,4 @@ function hintFor(message) {
   return undefined;
 }
 
-module.exports = { defaultImport, hintFor, isTypeScript, otherSpellings, transpile, useTypeScript };
+module.exports = { defaultImport, guessesImports, hintFor, isTypeScript, otherSpellings, transpile, useTypeScript };

@@ -57,6 +57,7 @@ macro_rules! program {
                 "parameters.js",
                 "styles.js",
                 "typed.js",
+                "targets.js",
                 "typescript.js",
                 "call.js",
                 "channel.js",
@@ -86,6 +87,7 @@ pub const JS_SHARED: &str = bundle!(
     "parameters.js",
     "styles.js",
     "typed.js",
+    "targets.js",
     "typescript.js",
     "call.js"
 );
@@ -105,6 +107,7 @@ pub const NODE_CELL_FILES: &[File] = &[File {
             "load.js",
             "errors.js",
             "context.js",
+            "targets.js",
             "typescript.js",
             "channel.js",
             "logs.js",

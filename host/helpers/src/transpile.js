@@ -51,19 +51,28 @@ function tokensOf(text) {
   return tokens.map((/** @type {any} */ token) => Object.assign(token, { word: text.slice(token.start, token.end) }));
 }
 
+/** Whether `import x =` starts here, which is no import of an ES module. @param {Token[]} tokens @param {number} at */
+const isImportEquals = (tokens, at) => tokens[at]?.type === TokenType._import && tokens[at + 2]?.word === "=";
+
 /** Whether the code uses a variable that it does not declare. @param {Token[]} tokens @param {string} name */
 function lacks(tokens, name) {
   const uses = tokens.filter((token, at) => token.word === name && !token.isType && tokens[at - 1]?.word !== "typeof");
   const isAccess = (/** @type {Token} */ token) => ACCESSES.includes(token.identifierRole);
-  return uses.some(isAccess) && !uses.some((token) => isDeclaration(token));
+  const isImported = tokens.some(({ word }, at) => word === name && isImportEquals(tokens, at - 3));
+  return (isImported || uses.some(isAccess)) && !uses.some((token) => isDeclaration(token));
 }
 
 /** @param {Token[]} tokens */
 const isModule = (tokens) =>
   tokens.some(
     ({ type }, at) =>
-      type === TokenType._export || (type === TokenType._import && !["(", "."].includes(tokens[at + 1]?.word)),
+      type === TokenType._export ||
+      (type === TokenType._import && !["(", "."].includes(tokens[at + 1]?.word) && !isImportEquals(tokens, at)),
   );
+
+/** @param {Token[]} tokens */
+const assignsExports = (tokens) =>
+  tokens.some(({ type, isType }, at) => type === TokenType._export && !isType && tokens[at + 1]?.word === "=");
 
 /** @param {Token[]} tokens */
 const usesImportMeta = (tokens) => tokens.some(({ word }, at) => word === "import" && tokens[at + 2]?.word === "meta");
@@ -80,6 +89,13 @@ function needsAssignedFields(tokens) {
   return tokens.some(isSign) && !tokens.some(({ word }) => word === "#");
 }
 
+/** Sucrase takes every member of an enum that is no plain text for a number, and so maps its value back to its name. @param {string} code */
+const withoutReversedTexts = (code) =>
+  code.replace(
+    /; ([\w$]+)\[\1\["([\w$]+)"\] = \2\] = "\2";/g,
+    '; $1["$2"] = $2; if (typeof $2 !== "string") $1[$2] = "$2";',
+  );
+
 /** @param {string} text @param {boolean} mustBeCommonJs @param {boolean} isCell @returns {{code: string} | Problem} */
 function transpile(text, mustBeCommonJs, isCell) {
   const tokens = tokensOf(text);
@@ -88,7 +104,8 @@ function transpile(text, mustBeCommonJs, isCell) {
     const hint = "compile the project with tsc, and run the JavaScript";
     return { message: "decorators are not supported", line: lineOf(text, decorator), hint };
   }
-  const isForCommonJs = ["module", "exports"].some((name) => lacks(tokens, name)) && !usesImportMeta(tokens);
+  const usesExports = assignsExports(tokens) || ["module", "exports"].some((name) => lacks(tokens, name));
+  const isForCommonJs = usesExports && !usesImportMeta(tokens);
   const commonjs = mustBeCommonJs || (isForCommonJs && !isCell);
   const { code } = transform(text, {
     transforms: commonjs ? ["typescript", "imports"] : ["typescript"],
@@ -99,7 +116,10 @@ function transpile(text, mustBeCommonJs, isCell) {
   });
   const names = commonjs || isCell || !isModule(tokens) ? [] : Object.entries(COMMONJS_NAMES);
   const added = names.flatMap(([name, declaration]) => (lacks(tokens, name) ? declaration : []));
-  return findNamespaceWithCode(text, tokens) ?? { code: added.join(" ") + code };
+  const hasEnum = tokens.some(({ type }) => type === TokenType._enum);
+  return (
+    findNamespaceWithCode(text, tokens) ?? { code: added.join(" ") + (hasEnum ? withoutReversedTexts(code) : code) }
+  );
 }
 
 /** @param {{text: string, commonjs: boolean, isCell?: boolean}} input @returns {{code: string} | Problem} */

@@ -1,6 +1,7 @@
 // Finds the file that `require` or `import` names, by Node's rules.
 "use strict";
 
+const { lookUp } = require("../../node/targets.js");
 const { otherSpellings } = require("../../node/typescript.js");
 const { fs } = require("./fs.js");
 const { coded } = require("./host.js");
@@ -32,27 +33,6 @@ function findFile(base) {
       ? (withExtension(path.join(base, main)) ?? withExtension(`${base}/${main}/index`))
       : undefined;
   return withExtension(base) ?? inMain(manifestOf(base).main) ?? withExtension(`${base}/index`);
-}
-
-/** Applies the conditions of an `exports` or `imports` target. @param {any} target @param {string} how @returns {string | undefined} */
-function choose(target, how) {
-  if (typeof target !== "object" || target === null) return target ?? undefined;
-  const applies = (/** @type {string} */ key) => Array.isArray(target) || [how, "node", "default"].includes(key);
-  const choices = Object.keys(target).filter(applies);
-  return choices.map((key) => choose(target[key], how)).find(Boolean);
-}
-
-/** @param {Record<string, unknown>} table @param {string} name @param {string} how */
-function lookUp(table, name, how) {
-  if (Object.hasOwn(table, name)) return choose(table[name], how);
-  const patterns = Object.keys(table).filter((key) => key.includes("*"));
-  for (const pattern of patterns.sort((a, b) => b.indexOf("*") - a.indexOf("*") || b.length - a.length)) {
-    const [before, after] = pattern.split("*");
-    if (name.length >= pattern.length && name.startsWith(before) && name.endsWith(after)) {
-      return choose(table[pattern], how)?.replaceAll("*", name.slice(before.length, name.length - after.length));
-    }
-  }
-  return undefined;
 }
 
 /** @param {string} specifier @param {string} folder @param {string} how */
