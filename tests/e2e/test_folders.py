@@ -43,6 +43,38 @@ def test_a_folders_modules_packages_and_data_are_found(handler, interpreter):
     assert (output(outcome), outcome["stderr"]) == (EXPECTED, "")
 
 
+SOURCE_LAYOUT = {
+    "src/order_tools/__init__.py": "from order_tools.rates import VAT",
+    "src/order_tools/rates.py": "VAT = 0.25",
+    "src/colorsys.py": "raise RuntimeError('it hides the standard library')",
+}
+
+
+@pytest.mark.parametrize("interpreter", PYTHONS)
+def test_the_packages_in_src_import_by_their_own_names(handler, interpreter):
+    source = "import colorsys\nfrom order_tools import VAT\ndef handler(input): return VAT"
+    folder = lay_out(handler, {**SOURCE_LAYOUT, "handler.py": source})
+    assert output(handler.outcome(folder, *flags_for(interpreter))) == 0.25
+
+
+@pytest.mark.parametrize(
+    ("source", "advice"),
+    [("import order_tools.absent", ""), ("from importlib.metadata import version; version('order-tools')", "metadata")],
+)
+def test_no_hint_takes_the_project_for_a_package_to_install(handler, source, advice):
+    error = failure(handler.outcome(lay_out(handler, {**SOURCE_LAYOUT, "handler.py": source})), "exception")
+    assert advice in (error["hint"] or "") and "--with" not in (error["hint"] or "")
+
+
+@pytest.mark.parametrize("interpreter", ["python-recent", "wasi"])
+def test_a_neighbour_that_imports_the_handler_gets_the_running_one(handler, interpreter):
+    files = {
+        "handler.py": "import notes\nSEEN = []\ndef handler(input):\n    notes.add()\n    return SEEN",
+        "notes.py": "def add():\n    import handler\n    handler.SEEN.append(1)",
+    }
+    assert output(handler.outcome(lay_out(handler, files), *flags_for(interpreter))) == [1]
+
+
 def test_an_init_file_may_import_the_handler(handler):
     source = "from .one import ONE\ndef handler(input): return ONE"
     files = {"__init__.py": "from .handler import handler", "handler.py": source, "one.py": "ONE = 1"}

@@ -126,6 +126,13 @@ def _search_first(folder: str) -> None:
         _user_folders.append(folder)
 
 
+def _search_last(folder: str) -> None:
+    if folder not in sys.path and os.path.isdir(folder):
+        # In last place it hides no module that is loaded, so a path that watches for that need not list it.
+        list.append(sys.path, folder)
+        _user_folders.append(folder)
+
+
 def stems_in(folder: str) -> list[str]:
     """The names in a folder, without their extensions."""
     if folder in _listings:
@@ -181,6 +188,7 @@ def create_module(source: bytes, settings: dict[str, Any], name: str) -> tuple[M
         own_file = os.path.join(folder, os.path.basename(filename))
         import_standard("_handler_folder").search_without_listing(folder)
         note_listing(settings)
+        _search_last(os.path.join(folder, "src"))  # as an editable install of the project would have it
     if folder:
         _search_first(folder)
     sys.argv = [own_file]
@@ -191,6 +199,8 @@ def create_module(source: bytes, settings: dict[str, Any], name: str) -> tuple[M
     vars(module).update(__file__=own_file, __builtins__=sys.modules["builtins"])
     if folder and name == MODULE_NAME:
         import_standard("_handler_folder").make_package(folder, module)
+        if settings.get("project") and os.path.basename(own_file) == "handler.py":
+            sys.modules["handler"] = module  # a neighbour's `import handler` would otherwise run it again
     return module, code
 
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::blocking::blocking;
-use crate::packages::local::MissingModule;
+use crate::packages::local::{MissingModule, for_projects_own};
 use crate::runtime::job::{Ending, Job};
 use crate::settings::Settings;
 use crate::{Hint, Protection, Remedy, Runtime, SandboxMode};
@@ -19,17 +19,24 @@ pub(super) async fn refine(ending: &mut Ending, job: &Job, settings: &Arc<Settin
     let is_process = job.request.runtime(&job.policy) == Runtime::Process;
     let can_hide = is_process && ending.protections.contains(&Protection::Hidden);
     let is_sent = |name: &&String| !job.request.modules.is_empty() && name.starts_with(['.', '/']);
-    let missing = job.missing_module.get().filter(|name| !is_sent(name)).map(|name| MissingModule {
-        name: name.clone(),
-        language: job.request.language,
-        source: job.request.source.clone(),
-        file: job.request.path.clone(),
-        elsewhere: job.granted.workspace.iter().chain(&settings.user_folder).cloned().collect(),
-        granted: (!is_process || job.policy.sandbox != SandboxMode::Off).then(|| job.granted.clone()),
-    });
+    let is_in_set = |name: &&String| job.packages.as_ref().is_some_and(|set| Path::new(name).starts_with(set.folder()));
+    let missing =
+        job.missing_module.get().filter(|name| !is_sent(name) && !is_in_set(name)).map(|name| MissingModule {
+            name: name.clone(),
+            language: job.request.language,
+            source: job.request.source.clone(),
+            file: job.request.path.clone(),
+            elsewhere: job.granted.workspace.iter().chain(&settings.user_folder).cloned().collect(),
+            granted: (!is_process || job.policy.sandbox != SandboxMode::Off).then(|| job.granted.clone()),
+        });
     let (given, handed_in, settings) = (error.hints().to_vec(), for_handed_in(job), settings.clone());
+    let project = job.request.folder.clone();
     let look = blocking(move || {
-        let local = handed_in.or_else(|| missing?.hints());
+        let local = handed_in.or_else(|| {
+            let missing = missing?;
+            let own = project.and_then(|folder| for_projects_own(&folder, &missing.name, missing.language));
+            own.or_else(|| missing.hints())
+        });
         let mut hints = local.clone().unwrap_or(given);
         let is_refused = |remedy: &Remedy| {
             granted_path(remedy).is_some_and(|(path, write)| settings.refuses_grant(path, write, can_hide))

@@ -45,6 +45,22 @@ fn may_be_project(folder: &Path) -> bool {
     !is_shared && folder.parent().is_some() && std::env::home_dir().is_none_or(|home| !home.starts_with(folder))
 }
 
+/// The hints for a name that is no package, but code in the project's own folder or its `src`. This blocks.
+pub(crate) fn for_projects_own(project: &Path, name: &str, language: Language) -> Option<Vec<Hint>> {
+    let has = |name: &str| [project, &project.join("src")].into_iter().any(|it| has_module(it, name, language));
+    let rules = &language.interpreter()?.packages;
+    if rules.search_folder.is_some() {
+        let cause = "that looks like an alias of your own code, and the `paths` of tsconfig.json are not read";
+        let path = name.strip_prefix('@').filter(|path| !path.starts_with('/') && !path.contains(".."))?;
+        return has(path).then(|| vec![Hint::new(cause, [Remedy::advice("import it by a relative path")])]);
+    }
+    // A package's metadata goes by a name that may have hyphens.
+    let top = (rules.top_module)(name);
+    let cause = format!("{top} is the project's own code, which is imported from its folder and has no metadata");
+    let is_own = !top.is_empty() && !top.contains('/') && top != "handler" && has(&top.replace('-', "_"));
+    is_own.then(|| Vec::from_iter((top == name).then(|| Hint::new(cause, []))))
+}
+
 impl MissingModule {
     /// What would make it import, if it is the user's own. All of the hints apply. This blocks.
     pub(crate) fn hints(&self) -> Option<Vec<Hint>> {
