@@ -63,11 +63,11 @@ def uv_lock(handler, registry, elsewhere, text):
     return {"pyproject.toml": text, "uv.lock": lock.replace(registry.url, elsewhere.url)}
 
 
-def npm_lock(handler, registry, elsewhere, manifest):
+def npm_lock(handler, registry, elsewhere, manifest, *flags):
     """What `npm install` writes, with every address leading elsewhere."""
     folder = handler.write("locking/package.json", json.dumps(manifest)).parent
     command = ["npm", "install", "--package-lock-only", "--ignore-scripts", "--no-audit", "--no-update-notifier"]
-    subprocess.run([*command, "--cache", "cache"], check=True, **handler.options(cwd=folder))
+    subprocess.run([*command, *flags, "--cache", "cache"], check=True, **handler.options(cwd=folder))
     lock = (folder / "package-lock.json").read_text()
     assert registry.url in lock
     return {"package.json": manifest, "package-lock.json": json.loads(lock.replace(registry.url, elsewhere.url))}
@@ -127,6 +127,11 @@ def test_requirements_cannot_choose_where_packages_come_from(handler, registry, 
     assert registry.requests == elsewhere.requests == []
 
 
+def test_the_line_that_uv_exports_for_the_project_has_a_hint(handler):
+    error = failure(handler.outcome(project(handler, {"requirements.txt": "-e .\ntiny\n"})), "dependency")
+    assert "--no-emit-project" in error["hint"]
+
+
 def test_a_pyproject_gives_its_dependencies_and_grants_nothing(handler):
     secret = handler.write("secret", "x")
     more = '[project.optional-dependencies]\nx = ["absent"]\n[dependency-groups]\ndev = ["absent"]\n'
@@ -171,13 +176,20 @@ def test_a_uv_lock_gives_versions_and_hashes_alone(each_installer, registry, els
     assert elsewhere.requests == []
 
 
+def test_a_uv_lock_keeps_the_overrides_that_it_was_made_with(each_installer, registry, elsewhere):
+    registry.wheel("outer", needs=["tiny>=2"])
+    text = pyproject("outer>=1", more='[tool.uv]\noverride-dependencies = ["tiny==1.0"]')
+    files = uv_lock(each_installer, registry, elsewhere, text)
+    assert output(each_installer.outcome(project(each_installer, files))) == "1.0"
+
+
 def test_a_uv_lock_that_is_stale_or_names_a_place_is_refused(handler, registry, elsewhere):
     files = uv_lock(handler, registry, elsewhere, pyproject("tiny"))
     registry.wheel("tiny", version="2.0")
     lock, source = files["uv.lock"], f'registry = "{elsewhere.url}/simple"'
     for change, said in (
         ({"pyproject.toml": pyproject("tiny", "other")}, "lacks other"),
-        ({"pyproject.toml": pyproject("tiny>=2")}, "tiny"),
+        ({"pyproject.toml": pyproject("tiny>=2")}, "lacks tiny>=2"),
         ({"uv.lock": lock.replace(source, f'git = "{elsewhere.url}/tiny"')}, "takes tiny from a path"),
         ({"uv.lock": lock.replace(source, 'directory = "tiny"')}, "takes tiny from a path"),
         ({"uv.lock": lock.replace('version = "1.0"', 'version = "1.0\\n--pre"')}, "not valid for tiny"),
@@ -240,6 +252,35 @@ def test_a_bad_package_json_is_named(handler, registry, elsewhere):
     for manifest in manifests:
         assert refusal(handler, node_project(handler, {"package.json": manifest})).startswith("package.json"), manifest
     assert registry.requests == elsewhere.requests == []
+
+
+@pytest.mark.parametrize("flag", ["--legacy-peer-deps", "--force"])
+def test_a_package_lock_whose_peers_were_overruled_is_kept(handler, registry, elsewhere, node, flag):
+    publish_tiny(registry, "1.0.0", "2.0.0")
+    registry.npm("other")
+    registry.npm("plugin", "exports.host = require('tiny').version", peerDependencies={"tiny": "^1", "other": "^1"})
+    files = npm_lock(handler, registry, elsewhere, {"dependencies": {"tiny": "^2", "plugin": "^1"}}, flag)
+    folder = node_project(handler, files, "exports.handler = () => require('plugin').host")
+    assert output(handler.outcome(folder, "--node", node)) == "2.0.0"
+    locked = {location.removeprefix("node_modules/") for location in files["package-lock.json"]["packages"] if location}
+    assert set(sets(handler)[0]["resolved"]) == locked
+
+
+def test_an_override_may_refer_to_a_dev_dependency(handler, registry):
+    publish_tiny(registry, "1.0.0", "2.0.0")
+    registry.npm("outer", "exports.inner = require('tiny').version", dependencies={"tiny": "^2"})
+    manifest = {"dependencies": {"outer": "^1"}, "devDependencies": {"tiny": "^1"}, "overrides": {"tiny": "$tiny"}}
+    folder = node_project(handler, {"package.json": manifest}, "exports.handler = () => require('outer').inner")
+    assert output(handler.outcome(folder)) == "1.0.0"
+
+
+def test_a_file_of_a_declared_package_needs_no_extension_in_a_folder(handler, registry):
+    registry.npm("tiny", files={"get.js": "module.exports = 1"})
+    source = 'import get from "tiny/get";\nexport const handler = () => get;'
+    folder = node_project(handler, {"package.json": {"dependencies": {"tiny": "^1"}}}, source)
+    assert output(handler.outcome(folder)) == 1
+    error = handler.outcome(folder / "handler.js", "--with", "tiny")["error"]
+    assert "tiny/get.js" in error["message"] and error["hint"] is None
 
 
 def test_a_package_lock_gives_versions_and_hashes_alone(handler, registry, elsewhere, node):

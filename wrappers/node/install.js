@@ -134,6 +134,22 @@ function writeManifest({ folder, lock }, wanted) {
   return manifest;
 }
 
+/**
+ * The lock has settled every peer, though perhaps under `--legacy-peer-deps` or `--force`, which it does not record.
+ * So npm is told only of the peers that it has, and of no ranges for them.
+ * @param {Record<string, any>} packages
+ */
+function withSettledPeers(packages) {
+  /** @param {string} from @param {string} name @returns {boolean} */
+  const isFound = (from, name) =>
+    path.join(from, "node_modules", name) in packages || (from !== "." && isFound(path.dirname(from), name));
+  const settled = Object.entries(packages).map(([location, entry]) => {
+    const peers = Object.keys(entry.peerDependencies).filter((name) => isFound(location, name));
+    return [location, { ...entry, peerDependencies: Object.fromEntries(peers.map((name) => [name, "*"])) }];
+  });
+  return Object.fromEntries(settled);
+}
+
 function main() {
   /** @type {Task} */
   const task = JSON.parse(fs.readFileSync(process.argv[2], "utf8"));
@@ -142,7 +158,7 @@ function main() {
   fs.writeSync(1, "handler-step with npm\n");
   if (lock?.packages) {
     // `npm ci` refuses a lock file that does not match, where `npm install` would choose other versions.
-    const packages = { "": writeManifest(task, lock.dependencies), ...lock.packages };
+    const packages = { "": writeManifest(task, lock.dependencies), ...withSettledPeers(lock.packages) };
     fs.writeFileSync(path.join(folder, "package-lock.json"), JSON.stringify({ lockfileVersion: 3, packages }));
     runNpm(folder, "ci");
     checkLeftOut(folder, lock.packages);

@@ -22,6 +22,8 @@ def install(installer: Installer, folder: str, requirements: list[str], lock: di
     """An installer checks the hashes of all packages or of none, so those that have hashes go first, and alone."""
     pins = [Pin(**pin) for pin in lock.get("pins", [])]
     hashed = [pin for pin in pins if pin.hashes]
+    if pins and hashed == pins:
+        requirements = [each for each in requirements if each not in lock["settled"]]
     rest = Order(requirements, [pin.name + re.sub(r"^\[.*?\]", "", pin.detail) for pin in pins])
     if not hashed:
         return installer.install(rest, folder)

@@ -52,7 +52,7 @@ pub(super) const NODE: ManifestRules = ManifestRules {
     files: &[package_json::NAME, package_lock::NAMES[0], package_lock::NAMES[1]],
     foreign_locks: &["yarn.lock", "pnpm-lock.yaml", "bun.lock"],
     read: package_json::read,
-    usual_file: package_json::NAME,
+    usual_file: "package.json, under \"dependencies\"",
     satisfies: package_json::satisfies,
     wasi_version: None,
 };

@@ -1,4 +1,4 @@
-//! A JavaScript project's `package.json`. Its scripts and its `devDependencies` play no part.
+//! A JavaScript project's `package.json`. Its scripts do not run, and its `devDependencies` are not installed.
 
 use std::collections::BTreeMap;
 
@@ -16,6 +16,7 @@ pub(super) const NAME: &str = "package.json";
 struct PackageJson {
     dependencies: BTreeMap<String, String>,
     optional_dependencies: BTreeMap<String, String>,
+    dev_dependencies: Value,
     overrides: serde_json::Map<String, Value>,
     engines: Value,
     /// Other tools have a string here.
@@ -23,7 +24,7 @@ struct PackageJson {
 }
 
 pub(super) fn read(files: &Files) -> Result<Manifest, Error> {
-    let Some(project) = files.json::<PackageJson>(NAME)? else { return Ok(Manifest::default()) };
+    let Some(mut project) = files.json::<PackageJson>(NAME)? else { return Ok(Manifest::default()) };
     let interpreter = project.engines["node"].as_str().map(|range| (range.into(), NAME));
     let mut manifest = Manifest { interpreter, ..Manifest::default() };
     if project.handler.is_object() {
@@ -39,6 +40,7 @@ pub(super) fn read(files: &Files) -> Result<Manifest, Error> {
     for (name, range) in &wanted {
         manifest.requirements.push(requirement(name, range, NAME)?);
     }
+    project.overrides.values_mut().for_each(|it| fill_in_dev_ranges(it, &project.dev_dependencies));
     check_overrides(&project.overrides)?;
     manifest.sources.push(NAME);
     let locked = package_lock::read(files, &wanted)?;
@@ -58,6 +60,15 @@ pub(super) fn requirement(name: &str, range: &str, file: &str) -> Result<Require
     let range = Some(range.trim()).filter(|range| !range.is_empty()).unwrap_or("*");
     let found = parse_requirement(&format!("{name}@{range}"), node::requirement, &place)?;
     if found.name == name { Ok(found) } else { Err(not_from_registry(&place)) }
+}
+
+/// npm never sees the `devDependencies`, so it could not look up the `$name` of one. It too looks there first.
+fn fill_in_dev_ranges(value: &mut Value, dev_dependencies: &Value) {
+    if let Value::Object(inner) = value {
+        inner.values_mut().for_each(|it| fill_in_dev_ranges(it, dev_dependencies));
+    } else if let Some(range) = value.as_str().and_then(|text| dev_dependencies.get(text.strip_prefix('$')?)) {
+        *value = range.clone();
+    }
 }
 
 /// A key is a package, perhaps with a range, or `.` for the one that it lies in. `$name` means a dependency's range.

@@ -21,10 +21,11 @@ pub(super) struct Pin {
     pub(super) hashes: Vec<String>,
 }
 
-/// `is_complete` says that the pins are known to hold all that they need.
-pub(super) fn lock(pins: &[Pin], is_complete: bool) -> Option<Lock> {
+/// `settled` is given if the pins are known to hold all that they need, and lists the requirements that they meet.
+pub(super) fn lock(pins: &[Pin], settled: Option<&[String]>) -> Option<Lock> {
     let names = BTreeSet::from_iter(pins.iter().map(|pin| pin.name.clone()));
-    (!pins.is_empty()).then(|| Lock::new(serde_json::json!({"pins": pins, "complete": is_complete}), names))
+    let task = serde_json::json!({"pins": pins, "complete": settled.is_some(), "settled": settled.unwrap_or_default()});
+    (!pins.is_empty()).then(|| Lock::new(task, names))
 }
 
 pub(super) fn is_hash(text: &str) -> bool {
@@ -64,7 +65,7 @@ pub(super) fn add_to(manifest: &mut Manifest, text: &str) -> Result<(), Error> {
             .with_hint("give every package its hashes, as `pip-compile --generate-hashes` does"));
     }
     manifest.sources.push(NAME);
-    manifest.lock = lock(&pins, false);
+    manifest.lock = lock(&pins, None);
     Ok(())
 }
 
@@ -108,6 +109,14 @@ fn option_name(word: &str) -> &str {
 fn refused_option(place: &str, words: &[&str]) -> Error {
     let mut options = words.iter().filter(|word| word.starts_with('-')).map(|word| option_name(word));
     let option = options.find(|option| !HARMLESS.contains(option)).unwrap_or(HARMLESS[0]);
-    broken(place, format!("has the option {option}, but a manifest cannot choose a registry, a path or a URL"))
-        .with_hint(REGISTRY_HINT)
+    let hint = match option {
+        "-e" | "--editable" if words.last() == Some(&".") => {
+            "the project's own code imports without it, so leave it out, as `uv export --no-emit-project` does"
+        }
+        "-r" | "--requirement" | "-c" | "--constraint" => "list every package in this one file, as pip-compile does",
+        "--pre" => "name the pre-release's version, as in `name>=2.0b1`",
+        _ => REGISTRY_HINT,
+    };
+    broken(place, format!("has the option {option}, but a manifest can give only names, versions and hashes"))
+        .with_hint(hint)
 }

@@ -86,6 +86,13 @@ fn a_uv_lock_gives_what_the_project_needs_and_when() {
 }
 
 #[test]
+fn a_uv_lock_settles_only_the_requirements_that_it_meets() {
+    let listed = PYPROJECT.replace("'a[more]'", r#"'a', 'a[more]>=1', 'a[new]', 'a>=2; os_name == "nt"'"#);
+    let manifest = read(&PYTHON, &[("pyproject.toml", &listed), ("uv.lock", &uv_lock(""))]).unwrap();
+    assert_eq!(manifest.lock.unwrap().task["settled"], json!(["a", "a[more]>=1"]));
+}
+
+#[test]
 fn a_uv_lock_that_is_stale_or_names_a_path_is_refused() {
     let from_path = uv_lock("source = { directory = '../c' }");
     assert!(

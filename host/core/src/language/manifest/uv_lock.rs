@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
+use pep440_rs::{Version, VersionSpecifiers};
 use serde::Deserialize;
 
 use super::requirements::{self, Pin, is_hash};
-use super::{Files, Manifest, REGISTRY_HINT, broken, pyproject};
+use super::{Files, MAX_REQUIREMENTS, Manifest, REGISTRY_HINT, broken, pyproject};
 use crate::Error;
+use crate::language::Requirement;
 use crate::language::python::is_marker;
 use crate::language::requirement::{is_name, only};
 
@@ -69,10 +71,42 @@ pub(super) fn add_to(manifest: &mut Manifest, files: &Files) -> Result<(), Error
         return Err(out_of_date(&new.name));
     }
     let needed = needed(&packages, root)?;
-    let pins = needed.into_iter().map(|(index, conditions)| pin(&packages[index], &conditions));
-    manifest.lock = requirements::lock(&pins.collect::<Result<Vec<_>, _>>()?, true);
+    let pins = needed.iter().map(|(index, conditions)| pin(&packages[*index], conditions));
+    let pins = pins.collect::<Result<Vec<_>, _>>()?;
+    let settled = settled(&manifest.requirements, root, needed.keys().map(|index| &packages[*index]))?;
+    manifest.lock = requirements::lock(&pins, Some(&settled));
     manifest.sources.push(NAME);
     Ok(())
+}
+
+/// The requirements that the lock is known to meet. To resolve them again would undo the overrides that it was made
+/// with. The installer judges the others, which have a marker or a new extra.
+fn settled<'a>(
+    requirements: &[Requirement],
+    root: &Package,
+    needed: impl Iterator<Item = &'a Package>,
+) -> Result<Vec<String>, Error> {
+    let mut versions: HashMap<&str, BTreeSet<Version>> = HashMap::new();
+    for package in needed {
+        versions.entry(&package.name).or_default().extend(package.version.as_ref().and_then(|it| it.parse().ok()));
+    }
+    let locked_extras = BTreeSet::from_iter(
+        root.dependencies.iter().flat_map(|it| it.extra.iter().map(|extra| (it.name.as_str(), extra.as_str()))),
+    );
+    let mut settled = Vec::new();
+    for requirement in requirements.iter().take(MAX_REQUIREMENTS) {
+        let (name, detail) = (requirement.name.as_str(), &requirement.detail);
+        let (extras, range) = detail.strip_prefix('[').and_then(|rest| rest.split_once(']')).unwrap_or(("", detail));
+        let (Ok(range), Some(versions)) = (range.parse::<VersionSpecifiers>(), versions.get(name)) else { continue };
+        if !versions.iter().any(|version| range.contains(version)) {
+            return Err(out_of_date(&requirement.text()));
+        }
+        let has_extras = extras.split_terminator(',').all(|extra| locked_extras.contains(&(name, extra)));
+        if has_extras && versions.iter().all(|version| range.contains(version)) {
+            settled.push(requirement.text());
+        }
+    }
+    Ok(settled)
 }
 
 fn out_of_date(missing: &str) -> Error {
