@@ -27,6 +27,7 @@ SERVED = {
     "order.py": TYPED + ORDER,
     "lines.mjs": exporting(LINES_SCHEMA),
     "total.py": "def handler(numbers: list[int]) -> int: return sum(numbers)",
+    "size.mjs": exporting({"oneOf": [{"enum": ["small", "large"]}, {"const": 0}]}),
     "either.py": SHAPES + "def handler(shape: Circle | Square): return shape",
     "maybe.py": SHAPES + "def handler(shape: Circle | None = None): return shape",
     "invoice.py": '''"""Takes the `id` of an order."""\ndef handler(input):\n    """The entry point."""''',
@@ -219,6 +220,7 @@ def test_a_tool_takes_an_input_that_is_no_object_as_one_argument(tools):
         "input": {"type": "array", "items": {"type": "integer"}}
     }
     assert tools.text("total", input=[1, 2]) == "3"
+    assert tools.text("size", input="small").splitlines()[0] == '"small"'
     assert json.loads(tools.text("lines", input=[1, 2]).splitlines()[0]) == {"input": [1, 2]}
 
 

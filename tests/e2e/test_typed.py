@@ -292,6 +292,31 @@ def test_a_mismatch_names_its_place(server, types, input, place):
     assert_mismatch(typed(server, IMPORTS + types + SHOW, input), place)
 
 
+def test_a_field_whose_default_is_none_takes_null(server):
+    source = f"{IMPORTS}@dataclass\nclass Input:\n    note: str = None{SHOW}"
+    assert output(typed(server, source, {"note": None})) == "Input(note=None)"
+
+
+@pytest.mark.parametrize("python", ["python-oldest", "python-newest"])
+def test_every_python_reads_the_times_that_other_languages_write(handler, python):
+    source = f"{IMPORTS}def handler(times: list[datetime.datetime]): return [each.isoformat() for each in times]"
+    times = ["2024-01-02T10:00:00.123456789Z", "2024-01-02T10:00:00.5+0100", "2024-01-02T10:00:00-0330"]
+    flags = ["--typed", "--python", tool(python, "python3"), "--input", json.dumps(times)]
+    assert output(handler.outcome(handler.write("times.py", source), *flags)) == [
+        "2024-01-02T10:00:00.123456+00:00",
+        "2024-01-02T10:00:00.500000+01:00",
+        "2024-01-02T10:00:00-03:30",
+    ]
+
+
+@pytest.mark.parametrize("runtime", ["process", "wasi"])
+def test_a_handler_that_expects_its_annotated_type_is_told_to_be_typed(server, runtime):
+    source = f"{IMPORTS}@dataclass\nclass Order:\n    n: int\ndef handler(order: Order): return order.n"
+    assert "typed = true" in typed(server, source, {"n": 1}, typed=False, runtime=runtime)["error"]["hint"]
+    plain = source.replace("order: Order", "order: dict")
+    assert typed(server, plain, {"n": 1}, typed=False, runtime=runtime)["error"]["hint"] is None
+
+
 def test_a_dataclass_may_refuse_its_own_values(server):
     types = "@dataclass\nclass Span:\n    days: int\n    def __post_init__(self): raise ValueError('too long')\n"
     assert_mismatch(typed(server, f"{IMPORTS}{types}Input = list[Span]{SHOW}", [{"days": 9}]), "[0]", "too long")
@@ -328,6 +353,29 @@ def test_a_pydantic_model_is_described_checked_and_built(server):
     assert_mismatch(typed(server, PYDANTIC, {"lines": [{}]}), "lines[0].price", "required")
 
 
+def test_a_union_of_pydantic_models_gives_the_one_that_fits_best(server):
+    source = f"""{block("pydantic")}
+from pydantic import BaseModel
+class Listing(BaseModel):
+    limit: int = 10
+class Search(BaseModel):
+    text: str
+Input = Listing | Search{SHOW}"""
+    assert output(typed(server, source, {"text": "a"})) == "Search(text='a')"
+
+
+@pytest.mark.parametrize(("by_alias", "key"), [(False, "order_id"), (True, "orderId")])
+def test_a_models_output_schema_has_the_names_that_its_result_has(server, by_alias, key):
+    source = f"""{block("pydantic")}
+from pydantic import BaseModel, Field
+class Order(BaseModel, serialize_by_alias={by_alias}):
+    order_id: int = Field(alias="orderId")
+def handler(order: Order) -> Order: return order"""
+    found = describe(server.runner, "aliases.py", source)
+    assert (found["input_schema"]["required"], found["output_schema"]["required"]) == (["orderId"], [key])
+    assert output(typed(server, source, {"orderId": 1})) == {key: 1}
+
+
 @pytest.mark.parametrize("parameter", ["days: Annotated[int, Field(gt=0)] = 3", "days: int = Field(3, gt=0)"])
 def test_a_named_parameter_may_have_pydantics_constraints(server, parameter):
     source = f"{block('pydantic')}{IMPORTS}from pydantic import Field\ndef main({parameter}): return repr(days)"
@@ -360,6 +408,20 @@ def test_a_zod_schema_is_described_checked_and_built(server, runtime):
     assert found["output_schema"]["items"] == {"type": "number"}
     assert output(typed(server, ZOD, {"lines": [LINE], "due": "2024-06-01"}, "ts", runtime=runtime)) == [1, 2024]
     assert_mismatch(typed(server, ZOD, BAD_PRICE, "ts", runtime=runtime), "lines[1].price", "expected number")
+
+
+def test_a_mismatch_within_a_zod_union_names_its_place(server):
+    source = f"""{block("zod", sign="//")}
+import {{ z }} from "zod";
+export const inputSchema = z.object({{ to: z.union([z.string(), z.object({{ zip: z.string() }})]) }});
+export const handler = (input) => input;"""
+    assert_mismatch(typed(server, source, {"to": {"zip": 1}}, "node"), "to.zip", "expected string")
+
+
+@pytest.mark.parametrize("function", ["async function handler() {}", "function run() {}", "() => 1"])
+def test_a_default_export_is_described_by_its_comment(handler, function):
+    source = f"// @ts-check\nconst rate = 1;\n/** Bills. */\nexport default {function}"
+    assert describe(handler, "bill.mjs", source)["description"] == "Bills."
 
 
 def test_a_plain_object_of_zod_schemas_lets_no_wrong_input_through(server):

@@ -69,8 +69,10 @@ function toJsonSchema(schema, side, load) {
 
 /** The comment before the function's declaration, without its tags. @param {string} source @param {string} name */
 function commentOf(source, name) {
-  const declaration = "(export\\s+)?(async\\s+)?(function[\\s*]+|(const|let|var)\\s+|(module\\.)?exports\\.)";
-  const start = source.search(new RegExp(`^[ \\t]*${declaration}${name.replaceAll("$", "\\$")}(?![\\w$])`, "m"));
+  const declaration =
+    "(export\\s+(default\\s+)?)?(async\\s+)?(function[\\s*]+|(const|let|var)\\s+|(module\\.)?exports\\.)";
+  const named = source.search(new RegExp(`^[ \\t]*${declaration}${name.replaceAll("$", "\\$")}(?![\\w$])`, "m"));
+  const start = named < 0 && name === "handler" ? source.search(/^(export default|module\.exports =) /m) : named;
   const before = source.slice(0, Math.max(start, 0)).trimEnd();
   const opening = before.endsWith("*/") ? before.lastIndexOf("/**") : -1;
   const comment = before.slice(opening + 3, -2);
@@ -98,6 +100,19 @@ function describe(entry, source, load, warnings) {
   return { description, input_schema: described("input"), output_schema: described("output") };
 }
 
+/** zod keeps the issues of a union's choices within one issue. The deepest is likeliest to be of the choice that was meant. @param {any} issue @returns {{path: any[], message: string}} */
+function deepest(issue) {
+  const own = { path: Array.from(issue?.path ?? []), message: `${issue?.message}` };
+  const choices = issue?.code === "invalid_union" && Array.isArray(issue.errors) ? issue.errors : [];
+  return choices
+    .map((/** @type {any[]} */ issues) => deepest(issues[0]))
+    .map((/** @type {any} */ { path, message }) => ({ path: [...own.path, ...path], message }))
+    .reduce(
+      (/** @type {any} */ best, /** @type {any} */ each) => (each.path.length > best.path.length ? each : best),
+      own,
+    );
+}
+
 /** Gives the input as its schema makes it. The host ends the call if it does not fit. @param {Entry} entry @param {unknown} input @param {(name: string, value: unknown) => unknown} callHost @param {string[]} warnings */
 async function check(entry, input, callHost, warnings) {
   const schema = schemaOf(entry, "input");
@@ -112,9 +127,10 @@ async function check(entry, input, callHost, warnings) {
   const result = await (schema["~standard"] ? schema["~standard"].validate(input) : schema.safeParseAsync(input));
   const issues = result.issues ?? result.error?.issues;
   if (!issues) return schema["~standard"] ? result.value : result.data;
-  const steps = Array.from(issues[0]?.path ?? [], (/** @type {any} */ step) => step?.key ?? step);
+  const issue = deepest(issues[0]);
+  const steps = issue.path.map((step) => step?.key ?? step);
   const path = steps.map((step) => (typeof step === "number" ? step : String(step)));
-  return callHost("handler:refuse", { path, message: `${issues[0]?.message}` });
+  return callHost("handler:refuse", { path, message: issue.message });
 }
 
 module.exports = { check, describe };

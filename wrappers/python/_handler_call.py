@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 __builtins__ = ORIGINAL_BUILTINS
 _HAS_VARARGS = 0x04
+_DICT_AS_OBJECT = "'dict' object has no attribute"
 _BUFFERED_FILES = frozenset((BufferedRandom, BufferedWriter, TextIOWrapper))
 
 
@@ -119,6 +120,8 @@ class Handler:
             if isinstance(error, SystemExit):
                 raise
             fields = describe_failure(error, settings["filename"], self._code_file, self.warnings)
+            if self._function and not settings.get("typed") and fields["message"].startswith(_DICT_AS_OBJECT):
+                fields["hint"] = _hint_for_unbuilt_input(self._function)
             if is_plain:
                 report_uncaught(error, fields)
             return "error", dump(fields)
@@ -180,6 +183,13 @@ class Handler:
         use_handlers_builtins()
         self.awaited = awaitable
         return self._loop.run_until_complete(awaitable)
+
+
+def _hint_for_unbuilt_input(function: Any) -> Any:
+    try:
+        return import_standard("_handler_typed").hint_for_unbuilt_input(function)
+    except BaseException:
+        return None  # the failure itself must still be told
 
 
 def _count_parameters(function: Any, warnings: list[str]) -> int:

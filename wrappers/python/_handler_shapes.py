@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import collections.abc as abstract
 import enum
+import re
 import sys
 import typing
 from collections.abc import Callable
@@ -55,6 +56,11 @@ class Member(NamedTuple):
     default: Any = NO_DEFAULT
     description: Any = None
 
+    def accepted(self) -> Any:
+        """`limit: int = None` also takes `None`."""
+        is_implied = self.default is None and self.annotation is not Any
+        return typing.Optional[self.annotation] if is_implied else self.annotation
+
 
 _ANYTHING = Shape({}, lambda value, _: value)
 
@@ -80,6 +86,13 @@ def _whole(number: float) -> int:
     if int(number) != number:
         raise ValueError("expected integer")
     return int(number)
+
+
+def _plain_moment(text: str) -> str:
+    """Before 3.11, Python reads no `Z`, no offset without a colon, and only fractions of three or six digits."""
+    text = re.sub(r"[Zz]$", "+00:00", text)
+    text = re.sub(r"(?<=:\d\d)\.\d+", lambda fraction: fraction[0].ljust(7, "0")[:7], text)
+    return re.sub(r"(:\d\d(?:\.\d{6})?[+-]\d\d)(\d\d)$", r"\1:\2", text)
 
 
 def _is(annotation: Any, module: str, name: str) -> bool:
@@ -146,6 +159,10 @@ class Shapes:
         if getattr(origin, "_name", None) in _QUALIFIERS and arguments:
             return self.of(arguments[0])
         if origin is typing.Union or origin is getattr(sys.modules["types"], "UnionType", typing.Union):
+            # A model ignores members that it does not know, so the first that fits may not be the one that fits best.
+            models = [each for each in arguments if each is not type(None)]
+            if len(models) > 1 and all(self._is_pydantics(each, ()) for each in models):
+                return self._pydantic(annotation)
             return self._union(arguments)
         if origin is typing.Literal or getattr(origin, "_name", None) == "Literal":
             return _choice([(each.value if isinstance(each, enum.Enum) else each, each) for each in arguments])
@@ -196,7 +213,7 @@ class Shapes:
             )
 
         def moment(value: str) -> Any:
-            return kind.fromisoformat(value[:-1] + "+00:00" if value[-1:] in ("Z", "z") else value)
+            return kind.fromisoformat(_plain_moment(value))
 
         def exact(value: Any) -> Any:
             number = kind(value if isinstance(value, (str, int)) else repr(value))
@@ -276,7 +293,7 @@ class Shapes:
 
     def members(self, members: dict[str, Member], is_open: bool, make: Callable[[dict[str, Any]], Any]) -> Shape:
         """An object. One that `is_open` passes on members that it does not know."""
-        shapes = {name: self.of(member.annotation) for name, member in members.items()}
+        shapes = {name: self.of(member.accepted()) for name, member in members.items()}
         required = [name for name, member in members.items() if member.is_required]
         properties = {name: {**shapes[name].schema, **self._notes(member)} for name, member in members.items()}
 
@@ -369,7 +386,8 @@ class Shapes:
         adapter, schema = pydantic.TypeAdapter(annotation), {}
         if self._warnings is not None:
             try:
-                schema = adapter.json_schema(mode="serialization" if self._is_output else "validation")
+                mode = "serialization" if self._is_output else "validation"
+                schema = adapter.json_schema(mode=mode, by_alias=not self._is_output or _dumps_aliases(annotation))
             except pydantic.PydanticUserError:
                 raise Unsupported(f"{annotation!r}, which pydantic cannot describe") from None
             own = schema.get("$defs", {})
@@ -386,6 +404,12 @@ class Shapes:
                 raise Mismatch((*path, *place), message) from None
 
         return Shape(schema, build)
+
+
+def _dumps_aliases(annotation: Any) -> bool:
+    """A result has the fields' own names, unless the model's configuration says otherwise."""
+    own = getattr(annotation, "model_config", {}).get("serialize_by_alias")
+    return bool(own) or any(map(_dumps_aliases, typing.get_args(annotation)))
 
 
 def _place(error: dict[str, Any], value: Any) -> list[Any]:

@@ -51,8 +51,6 @@ class _Signature:
                 fields[each.name] = default  # as in `days: int = Field(3, gt=0)`
                 members[each.name] = Member(typing.Annotated[annotation, default], default.is_required())
                 continue
-            if default is None and annotation is not Any:
-                annotation = typing.Optional[annotation]  # as in `limit: int = None`
             members[each.name] = Member(annotation, default is _EMPTY, NO_DEFAULT if default is _EMPTY else default)
 
         def with_defaults(values: dict[str, Any]) -> dict[str, Any]:
@@ -60,6 +58,12 @@ class _Signature:
             return {**{name: fields[name].get_default(call_default_factory=True) for name in missing}, **values}
 
         return shapes.members(members, any(each.kind == each.VAR_KEYWORD for each in parameters), with_defaults)
+
+    def takes_a_model(self) -> bool:
+        parameters = [each for each in self._signature.parameters.values() if each.name not in ("context", "ctx")]
+        kinds = [self._resolve(each.annotation) for each in parameters]
+        kinds += [inner for kind in kinds for inner in typing.get_args(kind)]
+        return any(hasattr(kind, mark) for kind in kinds for mark in ("__dataclass_fields__", "__pydantic_validator__"))
 
     def output(self, shapes: Shapes) -> Shape | None:
         annotation = self._signature.return_annotation
@@ -78,6 +82,12 @@ def describe(function: Any, style: str, warnings: list[str]) -> dict[str, Any]:
     }
 
 
+def hint_for_unbuilt_input(function: Any) -> str | None:
+    """For a function that took a dict for an object, in a call that is not typed."""
+    hint = "only a typed call builds the input as its annotated type, so set `typed = true` under [tool.handler]"
+    return hint if _Signature(function).takes_a_model() else None
+
+
 class TypedInput:
     def __init__(self, function: Any, style: str) -> None:
         signature = _Signature(function)
@@ -85,7 +95,7 @@ class TypedInput:
         try:
             self._shape = signature.input(style, shapes)
         except Unsupported as problem:
-            hint = "annotate it with JSON's own types, dataclasses, TypedDicts or pydantic models"
+            hint = "annotate it with JSON's own types, dataclasses, TypedDicts or models of pydantic 2"
             raise LoadError(f"a typed input cannot be built as {problem}", hint) from None
         self._schema: Schema = shapes.whole(self._shape) if self._shape else {}
 

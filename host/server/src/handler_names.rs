@@ -51,7 +51,8 @@ pub(crate) fn find(root: &Dir, name: &str, is_exposed: bool) -> Result<Found, Er
     }
     match &found[..] {
         [] => Err(not_found(name).with_hint(
-            "a shell script, or what looks like a helper or a test, is served only if the `serve.expose` setting names it",
+            "a shell script, a TypeScript file that exports no `handler`, or what looks like a helper or a test, \
+             is served only if the `serve.expose` setting names it",
         )),
         [(file, language)] => {
             let is_folder = file.contains('/');

@@ -19,6 +19,13 @@ const MAX_BYTES: u64 = 256 << 10;
 const FAILURE_KEPT: Duration = Duration::from_secs(30);
 /// How much of a source may hold its opening comment.
 const OPENING_BYTES: usize = 16 << 10;
+const LICENCE_STARTS: [&str; 3] = ["Copyright ", "SPDX-", "Licensed "];
+/// How the lines of a comment start that are meant for a tool.
+#[rustfmt::skip]
+const DIRECTIVES: [&str; 14] = [
+    "-*-", "coding:", "coding=", "flake8:", "mypy:", "pylint:", "pyright:", "ruff:", "type: ignore", "shellcheck ",
+    "@ts-", "/ <reference", "biome-ignore", "eslint",
+];
 
 /// A handler as [`Host::describe`] gives it. All of it is the handler's own text, and so is untrusted.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -156,14 +163,45 @@ fn opening_comment(source: &str) -> String {
             Some(format!("{before}\n{}", rest.split_once(close)?.1))
         });
     let source = around_block.as_deref().unwrap_or(source).trim_start();
-    let block = [(r#"""""#, r#"""""#), ("'''", "'''"), ("/*", "*/")]
-        .into_iter()
-        .find_map(|(open, close)| Some(source.strip_prefix(open)?.split_once(close)?.0));
-    let lines: Vec<_> = match block {
-        Some(block) => block.lines().map(|line| line.trim().trim_start_matches('*').trim()).collect(),
+    let lines: Vec<_> = match source.strip_prefix("/*").and_then(|rest| rest.split_once("*/")) {
+        Some((block, _)) => block.lines().map(|line| line.trim().trim_start_matches('*').trim()).collect(),
         None => {
             source.lines().map_while(|line| line.strip_prefix('#').or(line.strip_prefix("//"))).map(str::trim).collect()
         }
     };
-    lines.join("\n").trim().into()
+    let starts_with_any = |line: &str, starts: &[&str]| starts.iter().any(|start| line.starts_with(start));
+    let is_licence = lines.iter().any(|line| starts_with_any(line, &LICENCE_STARTS));
+    let prose = Vec::from_iter(lines.into_iter().filter(|line| !is_licence && !starts_with_any(line, &DIRECTIVES)));
+    format!("{}\n\n{}", prose.join("\n").trim(), docstring(source).unwrap_or_default()).trim().into()
+}
+
+/// That of a Python module, which may follow comments.
+fn docstring(mut source: &str) -> Option<String> {
+    while source.starts_with('#') {
+        source = source.split_once('\n')?.1.trim_start();
+    }
+    let source = source.strip_prefix('r').unwrap_or(source);
+    let (text, _) = [r#"""""#, "'''"].into_iter().find_map(|quotes| source.strip_prefix(quotes)?.split_once(quotes))?;
+    Some(Vec::from_iter(text.trim().lines().map(str::trim_end)).join("\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::opening_comment;
+
+    #[test]
+    fn an_opening_comment_is_what_was_written_for_readers() {
+        for (source, expected) in [
+            ("# -*- coding: utf-8 -*-\n'''Bills.'''", "Bills."),
+            ("# Copyright 2024 Acme\n# All rights reserved.\n\n'''Bills.'''", "Bills."),
+            ("#!/bin/python\n# Bills.\n'''Monthly.'''", "Bills.\n\nMonthly."),
+            ("r'''\r\nBills.\r\n\r\n* one\r\n    more\r\n'''", "Bills.\n\n* one\n    more"),
+            ("// @ts-check\n// Bills.\nrun()", "Bills."),
+            ("/* eslint-disable no-console */\nrun()", ""),
+            ("/**\n * Bills.\n */", "Bills."),
+            ("text = '''Bills.'''", ""),
+        ] {
+            assert_eq!(opening_comment(source), expected, "{source}");
+        }
+    }
 }

@@ -38,11 +38,14 @@ pub(super) fn as_tool(tool: &str, handler: &HandlerDescription) -> Value {
 
 /// A tool's arguments are always an object.
 pub(super) fn takes_no_object(schema: &Value) -> bool {
-    match (&schema["type"], &schema["anyOf"]) {
+    match (&schema["type"], schema.get("anyOf").unwrap_or(&schema["oneOf"])) {
         (Value::String(kind), _) => kind != "object",
         (Value::Array(kinds), _) => kinds.iter().all(|kind| kind != "object"),
         (_, Value::Array(choices)) => choices.iter().all(takes_no_object),
-        _ => false,
+        _ => match &schema["enum"] {
+            Value::Array(values) => !values.iter().any(Value::is_object),
+            _ => schema.get("const").is_some_and(|value| !value.is_object()),
+        },
     }
 }
 
