@@ -165,6 +165,26 @@ print(Host().call(ECHO, 1))
             self.assertEqual(host.call(ECHO, 1), 1)
         asyncio.run(cancel_a_task())
 
+    def test_a_ctrl_c_that_does_not_wake_the_main_thread(self):
+        def interrupt(marker):
+            wait_until(lambda: alive(marker))
+            # So that the main thread is likely to be asleep.
+            threading.Event().wait(0.1)
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+        # Neither a log nor the call's end may do the waking.
+        quiet = TREE.replace("echo started; ", "").replace("200", "3600")
+        with Host(args=["--timeout", "1h"]) as host:
+            for wait in (
+                lambda marker: host.run(quiet, marker),
+                lambda marker: next(host.map(quiet, [marker])),
+                lambda marker: host.run(TREE, marker, on_log=lambda _: asyncio.sleep(3600)),
+            ):
+                marker = new_marker()
+                in_thread(interrupt, marker)
+                self.assertRaises(KeyboardInterrupt, wait, marker)
+                wait_until(lambda: not alive(marker))  # noqa: B023
+
     def test_a_forgotten_host_ends_and_is_reaped(self):
         self.assertEqual(Host().call(ECHO, 1), 1)
         wait_until(lambda: not children())

@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from . import _loops, _runs, _threads
+from . import _loops, _runs, _threads, _waits
 from ._call import Call, Query, Question
 from ._cells import CellOptions, CellReply, CellRequest
 from ._client import DEFAULT_CONCURRENCY, LOOK_AHEAD, BaseHost, check_map
@@ -135,7 +135,7 @@ class Host(BaseHost):
     def _run(self, call: _BlockingCall) -> Outcome:
         try:
             call.begin(self._client)
-            while not isinstance(step := call.handle(call.events.get()), Outcome):
+            while not isinstance(step := call.handle(_waits.take(call.events)), Outcome):
                 if isinstance(step, Question):
                     _answer(call, step)
                 elif step is not None:
@@ -160,7 +160,7 @@ class Host(BaseHost):
                 _threads.settle(job[1], self._run, job[0])
 
         def oldest() -> Outcome:
-            outcome = window[0][1].result()
+            outcome = _waits.result(window[0][1])
             window.popleft()
             return outcome
 
@@ -194,7 +194,7 @@ class Host(BaseHost):
         query = Query(events.put)
         try:
             query.begin(self._client, route)
-            while (body := query.handle(events.get())) is None:
+            while (body := query.handle(_waits.take(events))) is None:
                 pass
             return body
         finally:

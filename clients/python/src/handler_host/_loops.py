@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Awaitable
 from typing import Callable
 
-from . import _threads
+from . import _threads, _waits
 from ._connection import Work
 
 _local = threading.local()
@@ -22,6 +22,7 @@ class _ThreadLoop:
     def __init__(self) -> None:
         # Unlike epoll, poll has no state in the kernel for a forked child to disturb.
         self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        _waits.keep_waking(self.loop)
         weakref.finalize(self, _quietly, self.loop.close)
 
 
@@ -39,7 +40,7 @@ def complete(pending: Awaitable[object], ends_with: Work | None = None) -> None:
         pass
     else:
         # As in a notebook. A thread cannot run two loops.
-        return _threads.submit(complete, pending, ends_with).result()
+        return _waits.result(_threads.submit(complete, pending, ends_with))
     if not hasattr(_local, "own"):
         _local.own = _ThreadLoop()
     loop = _local.own.loop
